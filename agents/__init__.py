@@ -1,0 +1,1 @@
+"""Complete recipes and worked subclasses, built on the public API."""

@@ -1,0 +1,1 @@
+"""Gymnasium tasks for the studies and the tests."""

@@ -1,0 +1,1 @@
+"""Benchmarks and studies. Run each with `python -m experiments.NAME`."""

@@ -1,0 +1,40 @@
+"""Model-based reinforcement learning from few real steps."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from mbrl_il.core import Collector as Collector
+    from mbrl_il.core import Exploration as Exploration
+    from mbrl_il.core import Explorer as Explorer
+    from mbrl_il.core import Model as Model
+    from mbrl_il.core import ModelLearner as ModelLearner
+    from mbrl_il.core import Outcomes as Outcomes
+    from mbrl_il.core import Plan as Plan
+    from mbrl_il.core import Planner as Planner
+    from mbrl_il.core import Policy as Policy
+    from mbrl_il.core import Problem as Problem
+    from mbrl_il.data import Dataset as Dataset
+    from mbrl_il.data import Transitions as Transitions
+    from mbrl_il.errors import MbrlError as MbrlError
+
+# Names load on first use, so that `import mbrl_il` and `--help` do not wait for torch.
+_EXPORTS = {
+    "core": "Collector Exploration Explorer Model ModelLearner Outcomes Plan Planner Policy Problem",
+    "data": "Dataset Transitions",
+    "errors": "MbrlError",
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'mbrl_il' has no attribute {name!r}")
+    return getattr(import_module(f"mbrl_il.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Collectors and explorers: how real steps are spent."""

@@ -1,0 +1,59 @@
+"""Collection from resets, the only access that most real systems give."""
+
+from mbrl_il.collectors.explorers import Uniform
+from mbrl_il.core import Collector, Exploration, Explorer, Model, Plan, Policy, Problem
+from mbrl_il.data import Dataset, Transitions
+from mbrl_il.errors import InputError
+from mbrl_il.policies import UniformPolicy
+from mbrl_il.randomness import Rng, draw_seed
+
+_MIN_SLACK, _RELATIVE_SLACK = 25, 0.05
+
+
+class MixedCollector(Collector):
+    """Base of the collectors that mix the current policy with an explorer's.
+
+    Args:
+        explorer: Chooses the exploratory policy of each round.
+        explore_share: The share of real steps that are exploratory.
+    """
+
+    def __init__(
+        self, problem: Problem, *, explorer: Explorer | None = None, explore_share: float = 0.5
+    ) -> None:
+        if not 0 <= explore_share <= 1:
+            raise InputError(f"explore_share must be between 0 and 1, not {explore_share}.")
+        self.problem, self.explore_share = problem, explore_share
+        self.explorer = explorer or Uniform(problem)
+        self._exploratory: Policy = UniformPolicy(problem.actions)  # chosen anew each round
+
+    def prepare(self, plan: Plan, model: Model, data: Dataset, rng: Rng) -> Exploration:
+        if self.explore_share:
+            self._exploratory = self.explorer.policy(plan, model, data, rng)
+        limit = self.system.episode_limit
+        return Exploration(self.explore_share, self._exploratory, episode_limit=limit)
+
+
+class EpisodeCollector(MixedCollector):
+    """Plays each episode with whichever policy is behind on its share of the steps.
+
+    Episodes carry across rounds, or short rounds would never see late states. A long episode
+    changes hands once its policy is well ahead of its share.
+    """
+
+    taken = 0
+    lead = 0.0  # exploratory steps beyond their share
+    exploring = False
+
+    def collect(self, policy: Policy, n: int, rng: Rng) -> Transitions:
+        system = self.system
+        for _ in range(n):
+            slack = max(_MIN_SLACK, _RELATIVE_SLACK * self.taken)
+            if system.obs is None or abs(self.lead) >= slack:
+                self.exploring = self.lead <= 0 < self.explore_share
+            obs = system.reset(draw_seed(rng)) if system.obs is None else system.obs
+            acting = self._exploratory if self.exploring else policy
+            system.step(acting.act(obs, rng), exploratory=self.exploring)
+            self.taken += 1
+            self.lead += self.exploring - self.explore_share
+        return system.take()

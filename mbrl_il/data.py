@@ -1,0 +1,127 @@
+"""Real transitions, and the append-only dataset that aggregates them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mbrl_il.randomness import Rng, integers
+
+_SCALARS = ("reward", "terminated", "weight", "truncated", "step", "exploratory")
+_COLUMNS = ("obs", "action", "next_obs", *_SCALARS)
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """A batch of B steps. Observations and actions are rows of their `Codec`."""
+
+    obs: Tensor  # [B, obs width]
+    action: Tensor  # [B, action width]
+    reward: Tensor  # [B]
+    next_obs: Tensor  # [B, obs width]
+    terminated: Tensor  # [B] bool; a time limit is not a termination
+    weight: Tensor  # [B], the row's weight in a loss
+    truncated: Tensor = None  # type: ignore[assignment]  # [B] bool; by default False
+    step: Tensor = None  # type: ignore[assignment]  # [B] steps since the reset; by default -1
+    exploratory: Tensor = None  # type: ignore[assignment]  # [B] bool; by default False
+    notes: dict[str, Tensor] = field(default_factory=dict)  # per-row values that a loss caches
+
+    def __post_init__(self) -> None:
+        for name, default in (("truncated", False), ("step", -1), ("exploratory", False)):
+            if getattr(self, name) is None:
+                filled = torch.full(self.reward.shape, default, device=self.reward.device)
+                object.__setattr__(self, name, filled)
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Transitions":
+        return self.map(lambda column: column[rows])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Transitions":
+        """Apply `change` to every column."""
+        columns = {name: change(getattr(self, name)) for name in _COLUMNS}
+        return Transitions(**columns, notes={k: change(note) for k, note in self.notes.items()})
+
+    def noted(self, **notes: Tensor) -> "Transitions":
+        return replace(self, notes=self.notes | notes)
+
+    def to_matrix(self) -> Tensor:
+        """One float32 row a step: obs, action, next_obs, then the scalar columns."""
+        return torch.column_stack([getattr(self, name).float() for name in _COLUMNS])
+
+    @staticmethod
+    def from_matrix(matrix: Tensor, obs_width: int) -> "Transitions":
+        """The inverse of `to_matrix`."""
+        action_width = matrix.shape[1] - 2 * obs_width - len(_SCALARS)
+        obs, action, next_obs, scalars = matrix.split(
+            [obs_width, action_width, obs_width, len(_SCALARS)], dim=1
+        )
+        reward, terminated, weight, truncated, step, exploratory = scalars.unbind(1)
+        flags = truncated > 0, step.long(), exploratory > 0
+        return Transitions(obs, action, reward, next_obs, terminated > 0, weight, *flags)
+
+    @staticmethod
+    def concatenate(batches: Sequence["Transitions"]) -> "Transitions":
+        columns: dict[str, Any] = {
+            name: torch.cat([getattr(batch, name) for batch in batches]) for name in _COLUMNS
+        }
+        return Transitions(**columns)
+
+
+class Dataset:
+    """D of Algorithm 1: every round's batch, in order. Appending costs only the new rows."""
+
+    def __init__(self, *batches: Transitions) -> None:
+        self.offsets = [0]  # batch i is rows offsets[i] to offsets[i + 1]
+        self._store: Transitions
+        for batch in batches:
+            self.append(batch)
+
+    def __len__(self) -> int:
+        return self.offsets[-1]
+
+    @property
+    def rounds(self) -> int:
+        return len(self.offsets) - 1
+
+    def append(self, batch: Transitions) -> None:
+        start, end = len(self), len(self) + len(batch)
+        if not self.rounds or end > len(self._store):
+            like = self._store if self.rounds else replace(batch, notes={})
+            grown = like.map(lambda column: column.new_empty((2 * end, *column.shape[1:])))
+            _copy(like[:start], grown[:start])
+            self._store = grown
+        _copy(batch, self._store[start:end])
+        self.offsets.append(end)
+
+    def all(self) -> Transitions:
+        """A view of every row. Do not write to it."""
+        return self._store[: len(self)]
+
+    def batch(self, index: int) -> Transitions:
+        """The rows of one round, counted from 0."""
+        return self._store[self.offsets[index] : self.offsets[index + 1]]
+
+    def latest(self) -> Transitions:
+        return self.batch(self.rounds - 1)
+
+    def sample(self, n: int, rng: Rng) -> Transitions:
+        """`n` rows, uniformly and with replacement."""
+        return self._store[integers(len(self), (n,), rng)]
+
+    def pool(self, limit: int, rng: Rng) -> Transitions:
+        """Every row, or a sample of `limit`, so that a round's cost stops growing with the data."""
+        return self.all() if len(self) <= limit else self.sample(limit, rng)
+
+    def starts(self) -> Tensor:
+        """The first observation of each episode."""
+        rows = self.all()
+        return rows.obs[rows.step == 0]
+
+
+def _copy(source: Transitions, target: Transitions) -> None:
+    for name in _COLUMNS:
+        getattr(target, name).copy_(getattr(source, name))

@@ -1,0 +1,65 @@
+"""The short names of the components, and every default choice among them.
+
+Choices follow from the spaces and the step budget. Only `uses_table` reads the budget, so a run
+that is extended goes on as a longer one would have.
+"""
+
+from collections.abc import Callable
+
+from mbrl_il.core import Problem
+
+# Import paths, so that a component loads only when it is used.
+NAMES: dict[str, dict[str, str]] = {
+    "model": {
+        "ensemble": "mbrl_il.models.ensemble.Ensemble",
+    },
+    "loss": {
+        "advantage": "mbrl_il.losses.AdvantageSurrogate",
+        "likelihood": "mbrl_il.losses.Likelihood",
+    },
+    "learner": {
+        "counts": "mbrl_il.learners.counts.CountLearner",
+        "leader": "mbrl_il.learners.leader.FollowTheLeader",
+    },
+    "planner": {
+        "vi": "mbrl_il.planners.value_iteration.ValueIteration",
+        "table-fqi": "mbrl_il.planners.table_fqi.TableFittedQ",
+        "fqi": "mbrl_il.planners.fitted_q.FittedQ",
+        "gradient": "mbrl_il.planners.gradient.GradientPlanner",
+        "mpc": "mbrl_il.planners.mpc.ModelPredictive",
+    },
+    "collector": {
+        "episodes": "mbrl_il.collectors.episodes.EpisodeCollector",
+        "generative": "mbrl_il.collectors.generative.GenerativeCollector",
+    },
+    "explorer": {
+        "uniform": "mbrl_il.collectors.explorers.Uniform",
+        "noisy": "mbrl_il.collectors.explorers.Noisy",
+        "rare-pairs": "mbrl_il.collectors.rare_pairs.RarePairs",
+        "curious": "mbrl_il.collectors.curious.Curious",
+    },
+}
+
+MAX_TABLE_PAIRS = 5_000_000
+
+
+def uses_table(problem: Problem, steps: int) -> bool:
+    """A table suits states that have no parts to generalise over, or few enough to visit."""
+    visitable = problem.observations.width == 1 or problem.pairs <= max(2000, steps)
+    return 0 < problem.pairs <= MAX_TABLE_PAIRS and visitable
+
+
+def default_names(problem: Problem, steps: int) -> dict[str, str]:
+    """The short name for each slot that the user leaves open."""
+    if uses_table(problem, steps):
+        learner, planner, explorer = "counts", "vi", "rare-pairs"
+    else:
+        learner, planner, explorer = "leader", "gradient", "curious"
+    return {"learner": learner, "planner": planner, "collector": "episodes", "explorer": explorer}
+
+
+def round_schedule(table: bool) -> Callable[[int], int]:
+    """Rounds grow with the data, because the model changes less with each new step."""
+    if table:
+        return lambda steps: 50 * max(1, steps // 2000)
+    return lambda steps: min(50 * max(1, steps // 400), 1000)

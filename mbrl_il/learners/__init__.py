@@ -1,0 +1,1 @@
+"""Online learners: the OLALGORITHM of Algorithm 1."""

@@ -1,0 +1,1 @@
+"""Models: what follows a state and an action."""

@@ -1,0 +1,1 @@
+"""Planners: the POLICYUPDATE of Algorithm 1."""

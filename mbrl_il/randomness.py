@@ -1,0 +1,60 @@
+"""Random generators derived from (seed, round, stage), so that any round can be replayed."""
+
+import random
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+Rng = torch.Generator
+
+
+def derive_rng(seed: int, index: int = 0, stage: str = "", device: str = "cpu") -> Rng:
+    """The generator for one stage of round `index`, independent of every other."""
+    entropy = np.random.SeedSequence([seed, index, zlib.crc32(stage.encode())])
+    return torch.Generator(device).manual_seed(int(entropy.generate_state(1)[0]))
+
+
+def draw_seed(rng: Rng) -> int:
+    """A seed for a library that does not take a torch generator."""
+    return int(torch.randint(2**31 - 1, (), generator=rng, device=rng.device))
+
+
+def normal(shape: tuple[int, ...], rng: Rng) -> torch.Tensor:
+    return torch.randn(shape, generator=rng, device=rng.device)
+
+
+def uniform(shape: tuple[int, ...], rng: Rng) -> torch.Tensor:
+    return torch.rand(shape, generator=rng, device=rng.device)
+
+
+def integers(high: int, shape: tuple[int, ...], rng: Rng) -> torch.Tensor:
+    return torch.randint(high, shape, generator=rng, device=rng.device)
+
+
+def categorical(prob: torch.Tensor, rng: Rng) -> torch.Tensor:
+    """One index per row of `prob` [..., K]. Several times faster than `torch.multinomial`."""
+    cumulative = prob.cumsum(-1)
+    threshold = uniform((*prob.shape[:-1], 1), rng) * cumulative[..., -1:]
+    return (cumulative[..., :-1] <= threshold).sum(-1)
+
+
+@contextmanager
+def borrowed_globals(rng: Rng) -> Iterator[None]:
+    """Seed the global generators for code that insists on them, and put them back afterwards."""
+    seed = draw_seed(rng)
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    on_gpu = rng.device.type == "cuda"
+    try:
+        with torch.random.fork_rng(devices=[rng.device] if on_gpu else []):
+            random.seed(seed)
+            np.random.seed(seed)  # noqa: NPY002
+            torch.default_generator.manual_seed(seed)
+            if on_gpu:
+                torch.cuda.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002

@@ -1,0 +1,46 @@
+"""Reward and termination functions that the user gave, in place of the learned ones."""
+
+import torch
+from torch import Tensor
+
+from mbrl_il.core import Problem, Rule
+from mbrl_il.errors import InputError
+
+
+def apply_rules(
+    problem: Problem, obs: Tensor, action: Tensor, next_obs: Tensor, reward: Tensor, goes_on: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Replace predicted rewards and continuation probabilities, wherever a rule is given.
+
+    `obs` and `action` broadcast against `next_obs`. The values are the rule's and the gradients
+    stay the model's, so a rule may be a step function or use NumPy.
+    """
+    if problem.reward:
+        given = _evaluate(problem, "reward", problem.reward, obs, action, next_obs)
+        reward = given + (reward - reward.detach())
+    if problem.terminated:
+        ended = _evaluate(problem, "terminated", problem.terminated, obs, action, next_obs)
+        goes_on = 1 - ended + (goes_on - goes_on.detach())
+    return reward, goes_on
+
+
+def _evaluate(
+    problem: Problem, name: str, rule: Rule, obs: Tensor, action: Tensor, next_obs: Tensor
+) -> Tensor:
+    shape = next_obs.shape[:-1]
+    codecs = problem.observations, problem.actions, problem.observations
+    arguments = [
+        codec.structure(rows.detach().expand(*shape, -1).reshape(-1, codec.width).clone())
+        for codec, rows in zip(codecs, (obs, action, next_obs), strict=True)
+    ]
+    try:
+        result = torch.as_tensor(rule(*arguments), dtype=torch.float32, device=obs.device)
+        result = result.reshape(-1).expand(shape.numel()).reshape(shape)
+    except Exception as error:
+        raise InputError(
+            f"The {name} function must take batches of (s, a, s'), as torch tensors with the "
+            f"batch axis first, and return one number a row. {type(error).__name__}: {error}"
+        ) from error
+    if not bool(result.isfinite().all()):
+        raise InputError(f"The {name} function returned NaN or infinity.")
+    return result

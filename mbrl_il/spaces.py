@@ -1,0 +1,191 @@
+"""Gymnasium spaces as rows of float32 columns, the one form that every component sees."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from mbrl_il.errors import InputError
+from mbrl_il.randomness import Rng, uniform
+
+MAX_COLUMNS = 2048
+MAX_EXACT_INTEGER = 2**24  # float32 holds every integer up to here
+
+Path = tuple[int | str, ...]
+
+
+class Codec:
+    """Converts between the values of a space and rows [..., width].
+
+    A column holds one number in the space's own units. A `Discrete(3, start=10)` is one column
+    that holds 10, 11 or 12. `sizes` has the number of values of each column, or 0 for a `Box`.
+    """
+
+    def __init__(self, space: spaces.Space, role: str = "obs", device: str = "cpu") -> None:
+        self.space, self.role, self.device = space, role, device
+        self._leaves = list(_leaves(space, (), role))
+        self.width = sum(math.prod(_shape(leaf)) for _, leaf in self._leaves)
+        if not 0 < self.width <= MAX_COLUMNS:
+            raise InputError(
+                f"The {role} space has {self.width} numbers; 1 to {MAX_COLUMNS} are supported."
+            )
+        low, high, sizes = np.concatenate([_bounds(leaf) for _, leaf in self._leaves], axis=1)
+        if np.abs([low, high])[:, sizes > 0].max(initial=0) > MAX_EXACT_INTEGER:
+            raise InputError(f"The {role} space {space} has integers beyond {MAX_EXACT_INTEGER}.")
+        self.low = torch.tensor(low, dtype=torch.float32, device=device)
+        self.high = torch.tensor(high, dtype=torch.float32, device=device)
+        self.sizes = tuple(int(size) for size in sizes)
+        self.names = tuple(name for leaf in self._leaves for name in _names(role, *leaf))
+        self.continuous = [column for column, size in enumerate(self.sizes) if not size]
+        self.categorical = [column for column, size in enumerate(self.sizes) if size]
+        self.finite = not self.continuous
+        self.count = math.prod(self.sizes)  # the number of distinct values; 0 unless finite
+        self.feature_width = len(self.continuous) + sum(self.sizes)
+
+    def __deepcopy__(self, memo: dict) -> "Codec":
+        return self  # immutable, so snapshots share it
+
+    def encode(self, value: Any) -> np.ndarray:
+        """A fresh array: [width] for one value, or [B, width] for a batch as vector envs give."""
+        parts = []
+        for path, leaf in self._leaves:
+            part = value
+            for key in path:
+                part = part[key]
+            part, shape = np.array(part, dtype=np.float32), _shape(leaf)
+            batch_axes = part.ndim - len(shape)
+            if batch_axes not in (0, 1) or part.shape[batch_axes:] != shape:
+                raise InputError(f"Got {self.role} of shape {part.shape} for the space {leaf}.")
+            parts.append(part.reshape(*part.shape[:batch_axes], math.prod(shape)))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+
+    def decode(self, rows: np.ndarray) -> Any:
+        """The inverse of `encode`, in the space's own dtypes."""
+
+        def convert(part: np.ndarray, leaf: spaces.Space) -> Any:
+            floating = leaf.dtype is not None and leaf.dtype.kind == "f"
+            return (part if floating else part.round()).astype(leaf.dtype)[()]
+
+        return self._assemble(rows, convert)
+
+    def structure(self, rows: Tensor) -> Any:
+        """Rows as tensors shaped like the space: int64 where it is discrete."""
+        return self._assemble(
+            rows, lambda part, leaf: part if isinstance(leaf, spaces.Box) else part.long()
+        )
+
+    def index(self, rows: Tensor) -> Tensor:
+        """Each row's number, from 0 to `count` - 1. Finite spaces only."""
+        digits = (rows - self.low).long()
+        index = digits[..., 0]
+        for column in range(1, self.width):
+            index = index * self.sizes[column] + digits[..., column]
+        return index
+
+    def rows(self, index: Tensor) -> Tensor:
+        """The inverse of `index`."""
+        digits = []
+        for size in self.sizes[:0:-1]:
+            digits.append(index % size)
+            index = index // size
+        return torch.stack([index, *digits[::-1]], dim=-1) + self.low
+
+    def all_rows(self) -> Tensor:
+        """Every value of a finite space, in the order of `index`."""
+        return self.rows(torch.arange(self.count, device=self.device))
+
+    def features(self, rows: Tensor) -> Tensor:
+        """Network inputs [..., feature_width]: the continuous columns, then one-hot blocks."""
+        if not self.categorical:
+            return rows
+        parts = [rows[..., self.continuous]] if self.continuous else []
+        digits = rows - self.low
+        for column in self.categorical:
+            values = torch.arange(self.sizes[column], device=rows.device)
+            parts.append((digits[..., column, None] == values).to(rows.dtype))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+    def sample(self, shape: tuple[int, ...], rng: Rng) -> Tensor:
+        """Uniform rows [*shape, width] of a bounded space."""
+        discrete = torch.tensor(self.sizes, device=self.device) > 0
+        offset = uniform((*shape, self.width), rng) * (self.high - self.low + discrete)
+        return torch.minimum(self.low + torch.where(discrete, offset.floor(), offset), self.high)
+
+    def _assemble(self, rows: Any, convert: Callable[[Any, spaces.Space], Any]) -> Any:
+        start = 0
+
+        def build(space: spaces.Space) -> Any:
+            nonlocal start
+            if isinstance(space, spaces.Dict):
+                return {key: build(child) for key, child in space.items()}
+            if isinstance(space, spaces.Tuple):
+                return tuple(build(child) for child in space)
+            first, start = start, start + math.prod(_shape(space))
+            return convert(rows[..., first:start].reshape(rows.shape[:-1] + _shape(space)), space)
+
+        return build(self.space)
+
+
+def action_codec(space: spaces.Space, device: str = "cpu") -> Codec:
+    """The codec of an action space, which must be flat and bounded."""
+    if isinstance(space, spaces.Tuple | spaces.Dict):
+        raise InputError(f"Actions must be Discrete, MultiDiscrete or a bounded Box, not {space}.")
+    codec = Codec(space, "action", device)
+    if not bool((codec.high - codec.low).isfinite().all()):
+        raise InputError(
+            f"The action space {space} is unbounded. Give it finite limits, which exploration needs."
+        )
+    return codec
+
+
+def _shape(leaf: spaces.Space) -> tuple[int, ...]:
+    return leaf.shape or ()
+
+
+def _leaves(space: spaces.Space, path: Path, role: str) -> Iterator[tuple[Path, spaces.Space]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        for key, child in children:
+            yield from _leaves(child, (*path, key), role)
+    elif isinstance(space, spaces.Box) and _is_image(space):
+        raise InputError(
+            f"The {role} space, a Box of shape {space.shape}, looks like an image. "
+            "Images are not supported: wrap the env so that it returns a vector of features."
+        )
+    elif isinstance(
+        space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+    ):
+        yield path, space
+    else:
+        raise InputError(
+            f"The {role} space {space} is not supported. Use Discrete, Box, MultiDiscrete, "
+            "MultiBinary, or a Tuple or Dict of these."
+        )
+
+
+def _is_image(box: spaces.Box) -> bool:
+    axes = len(box.shape)
+    return (axes >= 2 and box.dtype == np.uint8) or (axes >= 3 and math.prod(box.shape) > 256)
+
+
+def _bounds(leaf: spaces.Space) -> np.ndarray:
+    """The lowest value, highest value and number of values of each column: [3, columns]."""
+    if isinstance(leaf, spaces.Box):
+        return np.array([leaf.low.ravel(), leaf.high.ravel(), np.zeros(leaf.low.size)], float)
+    if isinstance(leaf, spaces.Discrete):
+        low, size = np.ravel(leaf.start), np.ravel(leaf.n)
+    elif isinstance(leaf, spaces.MultiDiscrete):
+        low, size = leaf.start.ravel(), leaf.nvec.ravel()
+    else:
+        size = np.full(math.prod(_shape(leaf)), 2)
+        low = 0 * size
+    return np.array([low, low.astype(float) + size - 1, size], float)
+
+
+def _names(role: str, path: Path, leaf: spaces.Space) -> list[str]:
+    stem = "_".join([role, *map(str, path)])
+    return [f"{stem}_{i}" for i in range(math.prod(_shape(leaf)))] if _shape(leaf) else [stem]

@@ -1,0 +1,93 @@
+"""Algorithm 1."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from mbrl_il.core import Collector, Exploration, Metrics, Model, ModelLearner, Plan, Planner
+from mbrl_il.data import Dataset, Transitions
+from mbrl_il.divergence import check_model
+from mbrl_il.randomness import Rng, borrowed_globals, derive_rng
+
+
+@dataclass(frozen=True)
+class Round:
+    """What one round played, saw and learned."""
+
+    index: int  # from 1
+    real_steps: int  # in all rounds so far
+    played_model: Model  # as it was before it saw `batch`
+    played_plan: Plan
+    exploration: Exploration | None
+    batch: Transitions
+    model: Model
+    plan: Plan
+    metrics: Metrics
+    seconds: dict[str, float]  # by stage: collect, learn, plan
+
+
+def run_rounds(
+    collector: Collector,
+    learner: ModelLearner,
+    planner: Planner,
+    data: Dataset,
+    *,
+    steps: int,
+    round_steps: Callable[[int], int],
+    seed: int,
+    backlog: Sequence[Transitions] = (),
+) -> Iterator[Round]:
+    """Yield the sequence of policies until the system has taken `steps` real steps.
+
+    `round_steps` maps the steps taken so far to the next round's size. Each batch of `backlog`
+    (logs, or steps recovered after a crash) makes a round before any new step is taken.
+    """
+    system, waiting = collector.system, list(backlog)
+    model, plan = learner.model(), planner.plan()
+    while waiting or system.steps < steps:
+        stages = _Stages(seed, data.rounds + 1, system.problem.device)
+        played_model, played_plan = model, plan
+
+        with stages.run("collect") as rng, torch.no_grad():
+            if waiting:
+                exploration, batch = None, waiting.pop(0)
+            else:
+                n = min(round_steps(system.steps), steps - system.steps)
+                exploration = collector.prepare(plan, model, data, rng)
+                batch = collector.collect(plan.policy, n, rng)
+            data.append(batch)
+
+        with stages.run("learn") as rng:
+            learned = learner.update(data, plan.value, rng)
+            model = learner.model()
+            check_model(model, data, system.problem, rng)
+
+        with stages.run("plan") as rng:
+            planned = planner.update(model, data, rng)
+            plan = planner.plan()
+
+        played = played_model, played_plan, exploration, batch
+        metrics = _prefixed("model", learned) | _prefixed("planner", planned)
+        yield Round(data.rounds, system.steps, *played, model, plan, metrics, stages.seconds)
+
+
+class _Stages:
+    """Gives each stage of a round its own randomness, and times it."""
+
+    def __init__(self, seed: int, index: int, device: str) -> None:
+        self.seed, self.index, self.device = seed, index, device
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def run(self, name: str) -> Iterator[Rng]:
+        start, rng = time.perf_counter(), derive_rng(self.seed, self.index, name, self.device)
+        with borrowed_globals(rng):
+            yield rng
+        self.seconds[name] = time.perf_counter() - start
+
+
+def _prefixed(prefix: str, metrics: Metrics | None) -> Metrics:
+    return {f"{prefix}/{name}": float(number) for name, number in (metrics or {}).items()}

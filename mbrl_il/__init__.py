@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `import mbrl_il` and `--help` do not wait for torch.
 _EXPORTS = {
-    "core": "Collector Exploration Explorer Model ModelLearner Outcomes Plan Planner Policy Problem",
+    "core": "Collector Exploration Explorer Model ModelLearner Outcomes Plan Planner Policy "
+    "Problem",
     "data": "Dataset Transitions",
     "errors": "MbrlError",
 }

@@ -137,7 +137,7 @@ def action_codec(space: spaces.Space, device: str = "cpu") -> Codec:
     codec = Codec(space, "action", device)
     if not bool((codec.high - codec.low).isfinite().all()):
         raise InputError(
-            f"The action space {space} is unbounded. Give it finite limits, which exploration needs."
+            f"The action space {space} is unbounded. Exploration needs finite limits."
         )
     return codec
 

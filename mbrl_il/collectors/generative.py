@@ -1,0 +1,172 @@
+"""The paper's generative model: a real step from any chosen state and action."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mbrl_il.collectors.episodes import MixedCollector
+from mbrl_il.collectors.table_sampler import TableSampler, steps_by_table
+from mbrl_il.core import Exploration, Explorer, Model, Plan, Policy, Problem
+from mbrl_il.data import Dataset, Transitions
+from mbrl_il.errors import InputError
+from mbrl_il.randomness import Rng, draw_seed, uniform
+from mbrl_il.states import StateAccess
+
+
+class GenerativeCollector(MixedCollector):
+    """Samples pairs from discounted occupancies, or from a given distribution.
+
+    A policy's occupancy is sampled by a walk that restarts with probability 1 - γ a step and
+    knows no time limit. Every step of the walk is counted and kept.
+
+    Args:
+        explorer: Chooses the policy whose occupancy gives the exploratory pairs.
+        explore_share: The share of real steps that are exploratory.
+        distribution: Gives the exploratory pairs in the explorer's place. It is "uniform", or
+            weights [S, A] on a finite problem, or a function from a NumPy generator to one
+            observation and one action.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        *,
+        explorer: Explorer | None = None,
+        explore_share: float = 0.5,
+        distribution: Any = None,
+    ) -> None:
+        super().__init__(problem, explorer=explorer, explore_share=explore_share)
+        self._sampler: Callable | None = distribution if callable(distribution) else None
+        self._given = distribution is not None
+        self._pairs = _pair_table(problem, distribution) if self._given else None
+        self._paused: dict[bool, tuple[Any, Any]] = {}  # each walk's observation and state
+        self.table_states = [-1, -1]  # the same for an env that steps by its table
+        self.lead = 0.0  # exploratory steps beyond their share
+
+    def prepare(self, plan: Plan, model: Model, data: Dataset, rng: Rng) -> Exploration | None:  # type: ignore[override]
+        self._access  # noqa: B018  (refuses an env without access before any planning)
+        if self._given:
+            return (
+                None if self._pairs is None else Exploration(self.explore_share, pairs=self._pairs)
+            )
+        return Exploration(self.explore_share, super().prepare(plan, model, data, rng).policy)
+
+    def collect(self, policy: Policy, n: int, rng: Rng) -> Transitions:
+        exploratory = min(max(round(n * self.explore_share - self.lead), 0), n)
+        self.lead += exploratory - n * self.explore_share
+        if exploratory and self._given:
+            self._step_from(*self._draw_pairs(exploratory, rng), rng)
+        elif exploratory:
+            self._walk(self._exploratory, exploratory, True, rng)
+        if n > exploratory:
+            self._walk(policy, n - exploratory, False, rng)
+        return self.system.take()
+
+    @cached_property
+    def _table(self) -> TableSampler | None:
+        env = self.system.env
+        return TableSampler(env, self.problem) if steps_by_table(env) else None
+
+    @cached_property
+    def _access(self) -> StateAccess:
+        access = StateAccess(self.system.env)
+        if access.why_not_settable and (self._given or access.why_not_restorable):
+            reason = access.why_not_settable if self._given else access.why_not_restorable
+            raise InputError(
+                f"The generative collector must set the env's state, but {reason}. "
+                "Add those methods, or use the collector 'episodes'."
+            )
+        return access
+
+    def _draw_pairs(self, n: int, rng: Rng) -> tuple[Tensor, Tensor]:
+        observations, actions = self.problem.observations, self.problem.actions
+        if self._pairs is not None:
+            cumulative = self._pairs.flatten().double().cumsum(0)
+            draws = torch.rand(n, generator=rng, dtype=torch.float64, device=rng.device)
+            pair = torch.searchsorted(cumulative, draws * cumulative[-1], right=True)
+            return observations.rows(pair // actions.count), actions.rows(pair % actions.count)
+        if self._sampler is None:
+            return observations.sample((n,), rng), actions.sample((n,), rng)
+        generator = np.random.default_rng(draw_seed(rng))
+        pairs = [self._sampler(generator) for _ in range(n)]
+        drawn = []
+        for codec, values in zip((observations, actions), zip(*pairs, strict=True), strict=True):
+            rows = torch.tensor(np.stack([codec.encode(v) for v in values]), device=rng.device)
+            fractional = (rows[:, codec.categorical] % 1).any(-1)
+            outside = ~((rows >= codec.low) & (rows <= codec.high)).all(-1) | fractional
+            if outside.any():
+                value = values[int(outside.nonzero()[0])]
+                raise InputError(f"The distribution gave {value}, which is not in {codec.space}.")
+            drawn.append(rows)
+        return drawn[0], drawn[1]
+
+    def _step_from(self, obs: Tensor, action: Tensor, rng: Rng) -> None:
+        system, access = self.system, self._access
+        if self._table:
+            system.record(self._table.step(obs, action, rng))
+            return
+        system.reset(draw_seed(rng))
+        for row, chosen in zip(obs.numpy(force=True), action, strict=True):
+            if system.obs is None:  # wrappers may insist on a reset after an episode's end
+                system.reset(draw_seed(rng))
+            system.place(access.set_observation(self.problem.observations.decode(row)))
+            system.step(chosen, exploratory=True)
+
+    def _walk(self, policy: Policy, n: int, exploratory: bool, rng: Rng) -> None:
+        """Walks pause between rounds, or short rounds would never see late states."""
+        system, access, decode = self.system, self._access, self.problem.observations.decode
+        if self._table:
+            state = self.table_states[exploratory]
+            batch, self.table_states[exploratory] = self._table.walk(
+                policy, state, n, exploratory, rng
+            )
+            system.record(batch)
+            return
+        obs: Tensor | None = system.reset(draw_seed(rng))
+        if exploratory in self._paused:
+            shown, state = self._paused.pop(exploratory)
+            if access.why_not_restorable:
+                access.set_observation(shown)
+            else:
+                access.restore(state)
+            obs = system.place(shown)
+        for stops in (uniform((n,), rng) >= self.problem.gamma).tolist():
+            obs = system.reset(draw_seed(rng)) if obs is None else obs
+            system.step(policy.act(obs, rng), exploratory=exploratory)
+            obs = None if stops else system.obs
+            if obs is not None:
+                access.restart_clock()
+                system.place(shown := decode(obs[0].numpy(force=True)))
+        if obs is not None:
+            self._paused[exploratory] = shown, None if access.why_not_restorable else access.save()
+
+
+def _pair_table(problem: Problem, distribution: Any) -> Tensor | None:
+    """Probabilities [S, A], or None for a distribution that can only be sampled."""
+    observations, shape = problem.observations, (problem.observations.count, problem.actions.count)
+    if callable(distribution):
+        return None
+    if isinstance(distribution, str):
+        if distribution != "uniform":
+            raise InputError(f"Unknown distribution {distribution!r}. The only name is 'uniform'.")
+        if not bool((observations.high - observations.low).isfinite().all()):
+            raise InputError(
+                f"No distribution is uniform over {observations.space}, which is unbounded. "
+                "Give a function that draws an observation and an action."
+            )
+        return (
+            torch.full(shape, 1 / problem.pairs, device=problem.device) if problem.pairs else None
+        )
+    weights = torch.as_tensor(distribution, dtype=torch.float32, device=problem.device)
+    if not problem.pairs or weights.shape != shape:
+        raise InputError(
+            f"The distribution has shape {tuple(weights.shape)}, but needs one weight for each "
+            f"state and action of a finite problem: {shape}."
+        )
+    if not (weights.isfinite().all() and weights.min() >= 0 and weights.sum() > 0):
+        raise InputError("The distribution's weights must be finite, at least 0, and not all 0.")
+    return weights / weights.sum()

@@ -1,0 +1,186 @@
+"""A probabilistic neural ensemble, with all members in one batched product."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mbrl_il.core import Outcomes, Problem, Step
+from mbrl_il.data import Transitions
+from mbrl_il.models.trainable import Forecast, TrainableModel
+from mbrl_il.networks import MLP, Inputs, inverse, moments
+from mbrl_il.randomness import Rng, categorical, normal
+from mbrl_il.rules import apply_rules
+
+_MIN_LOG_STD, _MAX_LOG_STD = -7.0, 1.0  # of standardised targets
+_MARGIN = 0.5  # how far predictions may leave the data's range, as a share of it
+
+
+class Ensemble(TrainableModel):
+    """Each member predicts a Gaussian over the change of the continuous columns and the reward,
+    a distribution over each discrete column, and the probability of termination.
+
+    Args:
+        members: The number of networks.
+        hidden: Their hidden layers. By default two, wider for larger spaces.
+        linear: Add a linear map from inputs to outputs, which extrapolates well from few steps.
+    """
+
+    target_mean: Tensor  # targets are the change of each continuous column, then the reward
+    target_scale: Tensor
+    target_gain: Tensor
+    low: Tensor  # limits of the continuous columns, then of the reward
+    high: Tensor
+    end_weight: Tensor  # of a termination in the likelihood; 0 until one is seen
+
+    def __init__(
+        self,
+        problem: Problem,
+        *,
+        members: int = 4,
+        hidden: Sequence[int] | None = None,
+        linear: bool = bool(1),
+    ) -> None:
+        super().__init__(problem)
+        observations, actions = problem.observations, problem.actions
+        self.members = members
+        self.obs_inputs, self.action_inputs = Inputs(observations), Inputs(actions).fit_bounds()
+        width = observations.feature_width + actions.feature_width
+        targets = len(observations.continuous) + 1
+        self.classes = [observations.sizes[column] for column in observations.categorical]
+        self.heads = [targets, targets, 1, sum(self.classes)]  # mean, log std, end, classes
+        hidden = [64 if width <= 12 else 128] * 2 if hidden is None else hidden
+        self.network = MLP([width, *hidden, sum(self.heads)], members=members, output_gain=0.1)
+        self.linear = MLP([width, targets], members=members, output_gain=0.0) if linear else None
+        for name in ("target_mean", "target_scale", "target_gain"):
+            self.register_buffer(name, torch.zeros(targets))
+        self.register_buffer("low", torch.full((targets,), -math.inf))
+        self.register_buffer("high", torch.full((targets,), math.inf))
+        self.register_buffer("end_weight", torch.zeros(()))
+        self.to(problem.device)
+
+    def calibrate(self, data: Transitions) -> None:
+        self.obs_inputs.fit(data.obs)
+        self.target_mean, self.target_scale = moments(self.targets(data))
+        self.target_gain = inverse(self.target_scale)
+        seen = [
+            torch.column_stack([self.continuous(obs), data.reward])
+            for obs in (data.obs, data.next_obs)
+        ]
+        low, high = torch.cat(seen).aminmax(dim=0)
+        self.low, self.high = low - _MARGIN * (high - low), high + _MARGIN * (high - low)
+        # Keep to the space's limits too, unless the env itself does not.
+        codec = self.problem.observations
+        self.low[:-1].clamp_(min=self.continuous(codec.low).minimum(low[:-1]))
+        self.high[:-1].clamp_(max=self.continuous(codec.high).maximum(high[:-1]))
+        ends = data.terminated.sum()
+        self.end_weight = torch.where(ends > 0, (len(data) / ends) ** 0.5, 0)
+
+    def forecast(self, obs: Tensor, action: Tensor) -> "EnsembleForecast":
+        return self._forecast(obs, action, self._inputs(obs, action).expand(self.members, -1, -1))
+
+    def sample(self, obs: Tensor, action: Tensor, rng: Rng) -> Step:
+        """Gives each row to one member, which costs a fraction of asking them all."""
+        n, members = len(obs), self.members
+        if n % members:
+            return super().sample(obs, action, rng)
+        obs, action = (
+            obs.reshape(members, n // members, -1),
+            action.reshape(members, n // members, -1),
+        )
+        next_obs, reward, continues = self._forecast(obs, action, self._inputs(obs, action)).draw(
+            rng
+        )
+        return Step(next_obs.reshape(n, -1), reward.reshape(n), continues.reshape(n))
+
+    def disagreement(self, obs: Tensor, action: Tensor, rng: Rng) -> Tensor:
+        forecast = self.forecast(obs, action)
+        beliefs = torch.cat([forecast.mean, *(c.softmax(-1) for c in forecast.class_logits)], -1)
+        return (beliefs - beliefs.mean(0)).square().mean((0, 2)).sqrt()
+
+    def continuous(self, obs: Tensor) -> Tensor:
+        return obs[..., self.problem.observations.continuous] if self.classes else obs
+
+    def targets(self, batch: Transitions) -> Tensor:
+        return torch.column_stack([self.continuous(batch.next_obs - batch.obs), batch.reward])
+
+    def _inputs(self, obs: Tensor, action: Tensor) -> Tensor:
+        return torch.cat([self.obs_inputs.forward(obs), self.action_inputs.forward(action)], -1)
+
+    def _forecast(self, obs: Tensor, action: Tensor, inputs: Tensor) -> "EnsembleForecast":
+        mean, spread, end, classes = self.network.forward(inputs).split_with_sizes(self.heads, -1)
+        if self.linear is not None:
+            mean = mean + self.linear.forward(inputs)
+        class_logits = classes.split_with_sizes(self.classes, -1) if self.classes else ()
+        return EnsembleForecast(self, obs, action, mean, spread, end.squeeze(-1), class_logits)
+
+
+@dataclass(frozen=True)
+class EnsembleForecast(Forecast):
+    """The members' heads, each [members, B, ...], in standardised units."""
+
+    model: Ensemble
+    obs: Tensor
+    action: Tensor
+    mean: Tensor
+    spread: Tensor
+    end_logit: Tensor
+    class_logits: Sequence[Tensor]
+
+    def outcomes(self, rng: Rng) -> Outcomes:
+        next_obs, reward, continues = (part.transpose(0, 1) for part in self.draw(rng))
+        return Outcomes(torch.full_like(reward, 1 / len(self.mean)), next_obs, reward, continues)
+
+    def draw(self, rng: Rng) -> tuple[Tensor, Tensor, Tensor]:
+        """Each member's next observation, reward and probability of going on."""
+        model, codec = self.model, self.model.problem.observations
+        spread = self.spread if model.network.weight0.requires_grad else self.spread.detach()
+        drawn = torch.addcmul(self.mean, _log_std(spread).exp(), normal(self.mean.shape, rng))
+        start = functional.pad(model.continuous(self.obs), (0, 1)) + model.target_mean
+        drawn = torch.addcmul(start, drawn, model.target_scale).clamp(model.low, model.high)
+        next_obs, reward = drawn.split_with_sizes([drawn.shape[-1] - 1, 1], -1)
+        if self.class_logits:
+            values = [categorical(logits.softmax(-1), rng) for logits in self.class_logits]
+            continuous, next_obs = next_obs, drawn.new_empty(*drawn.shape[:-1], codec.width)
+            next_obs[..., codec.continuous] = continuous
+            next_obs[..., codec.categorical] = (
+                torch.stack(values, -1) + codec.low[codec.categorical]
+            )
+        # Training gave terminations extra weight; dividing the odds by it restores them.
+        continues = torch.ones_like(self.end_logit)
+        if model.end_weight > 0:
+            continues = torch.sigmoid(model.end_weight.log() - self.end_logit)
+        given = apply_rules(
+            model.problem, self.obs, self.action, next_obs, reward.squeeze(-1), continues
+        )
+        return next_obs, *given
+
+    def errors(self, batch: Transitions) -> Tensor:
+        """Mean minus target for each continuous column and the reward, standardised."""
+        model = self.model
+        return self.mean - (model.targets(batch) - model.target_mean) * model.target_gain
+
+    def negative_log_likelihood(self, batch: Transitions) -> Tensor:
+        model, codec = self.model, self.model.problem.observations
+        log_std, squares = _log_std(self.spread), self.errors(batch).square()
+        precision = (-2 * log_std).exp()
+        loss = torch.addcmul(log_std, squares, precision, value=0.5)
+        if 0.5:
+            loss = loss * (2 * 0.5 * log_std.detach()).exp()
+        loss = loss.sum(-1)
+        if model.end_weight > 0:
+            ended = batch.terminated.float().expand_as(loss)
+            loss = loss + 1.0 * functional.binary_cross_entropy_with_logits(
+                self.end_logit, ended, pos_weight=model.end_weight, reduction="none"
+            )
+        for column, logits in zip(codec.categorical, self.class_logits, strict=True):
+            value = (batch.next_obs[:, column] - codec.low[column]).long()
+            loss = loss - logits.log_softmax(-1)[:, torch.arange(len(value)), value]
+        return loss.mean(0)
+
+
+def _log_std(spread: Tensor) -> Tensor:
+    return _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * torch.sigmoid(spread + 1)

@@ -1,0 +1,143 @@
+"""Small networks, input scaling and an optimiser, shared by models and planners."""
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.optim.adam import adam
+
+from mbrl_il.errors import InputError
+from mbrl_il.spaces import Codec
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+_INPUT_LIMIT = 10.0  # deviations; keeps predictions bounded far from the data
+
+
+class MLP(nn.Module):
+    """SiLU layers. With `members`, that many networks in one batched product: [members, B, ...]."""
+
+    def __init__(
+        self, sizes: Sequence[int], *, members: int | None = None, output_gain: float = 1.0
+    ) -> None:
+        super().__init__()
+        if min(sizes) < 1 or (members is not None and members < 1):
+            raise InputError(f"Layer sizes {list(sizes)} and members ({members}) must be positive.")
+        self.depth = len(sizes) - 1
+        for layer, (fan_in, fan_out) in enumerate(pairwise(sizes)):
+            gain = output_gain if layer == self.depth - 1 else 1.0
+            weight_shape = (members, fan_in, fan_out) if members else (fan_in, fan_out)
+            bias_shape = (members, 1, fan_out) if members else (fan_out,)
+            weight = torch.randn(weight_shape) * gain / math.sqrt(fan_in)
+            bias = torch.randn(bias_shape) * (0.5 if layer == 0 < self.depth - 1 else 0.0)
+            # Not a ParameterList, whose indexing costs more than these small products.
+            self.register_parameter(f"weight{layer}", nn.Parameter(weight))
+            self.register_parameter(f"bias{layer}", nn.Parameter(bias))
+
+    def layers(self) -> list[tuple[Tensor, Tensor]]:
+        tensors: list = list(self._parameters.values())
+        return list(zip(tensors[::2], tensors[1::2], strict=True))
+
+    def forward(self, x: Tensor) -> Tensor:
+        *hidden, (weight, bias) = self.layers()
+        product = torch.addmm if weight.dim() == 2 else torch.baddbmm
+        for hidden_weight, hidden_bias in hidden:
+            x = functional.silu(product(hidden_bias, x, hidden_weight))
+        return product(bias, x, weight)
+
+
+class Inputs(nn.Module):
+    """Turns rows into features near unit scale, whatever their units."""
+
+    gain: Tensor
+    offset: Tensor
+
+    def __init__(self, codec: Codec) -> None:
+        super().__init__()
+        self.codec = codec
+        self.register_buffer("gain", torch.ones(codec.feature_width))
+        self.register_buffer("offset", torch.zeros(codec.feature_width))
+
+    def fit(self, rows: Tensor) -> None:
+        """Standardise the continuous columns. One that has never changed is ignored."""
+        if self.codec.continuous:
+            self._set(*moments(rows[:, self.codec.continuous]))
+
+    def fit_bounds(self) -> "Inputs":
+        """Scale the continuous columns of a bounded space as if they were uniform."""
+        low, high = (bound[self.codec.continuous] for bound in (self.codec.low, self.codec.high))
+        self._set((low + high) / 2, (high - low) / math.sqrt(12))
+        return self
+
+    def forward(self, rows: Tensor) -> Tensor:
+        scaled = torch.addcmul(self.offset, self.codec.features(rows), self.gain)
+        return functional.hardtanh(scaled, -_INPUT_LIMIT, _INPUT_LIMIT)
+
+    def _set(self, mean: Tensor, deviation: Tensor) -> None:
+        gain = inverse(deviation)
+        self.gain[: len(gain)], self.offset[: len(gain)] = gain, -mean * gain
+
+
+def moments(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and deviation, where a change as small as rounding counts as none."""
+    deviation, mean = torch.std_mean(rows.double(), dim=0, correction=0)
+    return mean.float(), torch.where(deviation > 2e-7 * mean.abs(), deviation, 0).float()
+
+
+def inverse(scale: Tensor) -> Tensor:
+    """1 / scale, and 0 where the scale is 0."""
+    return torch.where(scale > 1e-30, 1 / scale, 0)
+
+
+class Adam:
+    """Fused AdamW with gradient clipping.
+
+    `torch.optim.Adam` would import the compiler on first use, which takes longer than many runs.
+    """
+
+    def __init__(
+        self, parameters: Iterable[Tensor], *, decay: float = 0.0, beta2: float = 0.99
+    ) -> None:
+        self.parameters = list(parameters)
+        self.decay, self.beta2 = decay, beta2
+        self.means = [torch.zeros_like(tensor) for tensor in self.parameters]
+        self.squares = [torch.zeros_like(tensor) for tensor in self.parameters]
+        self.counts = [tensor.new_zeros(()) for tensor in self.parameters]
+        self.typical_norm = math.inf
+
+    def minimise(self, loss: Tensor, rate: float) -> None:
+        """Take one step down `loss`. A gradient far above the recent ones is scaled back."""
+        gradients = list(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
+        norm = float(torch.cat([gradient.reshape(-1) for gradient in gradients]).norm())
+        if not 0 < norm < math.inf:
+            return
+        clipped = min(norm, 3 * self.typical_norm)
+        self.typical_norm = 0.9 * min(self.typical_norm, 100 * norm) + 0.1 * clipped
+        with torch.no_grad():
+            adam(
+                self.parameters,
+                [gradient.contiguous() for gradient in gradients],
+                self.means,
+                self.squares,
+                [],
+                self.counts,
+                fused=True,
+                grad_scale=loss.new_tensor(norm / clipped) if clipped < norm else None,
+                decoupled_weight_decay=True,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=self.beta2,
+                lr=rate,
+                weight_decay=self.decay,
+                eps=1e-12,
+                maximize=False,
+            )
+
+
+def frozen_copy(module: AnyModule) -> AnyModule:
+    """A snapshot that later training does not change. Gradients still flow to its inputs."""
+    return copy.deepcopy(module).requires_grad_(False)

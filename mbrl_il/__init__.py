@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mbrl_il.data import Dataset as Dataset
     from mbrl_il.data import Transitions as Transitions
     from mbrl_il.errors import MbrlError as MbrlError
+    from mbrl_il.tabular import FiniteMDP as FiniteMDP
 
 # Names load on first use, so that `import mbrl_il` and `--help` do not wait for torch.
 _EXPORTS = {
@@ -26,6 +27,7 @@ _EXPORTS = {
     "Problem",
     "data": "Dataset Transitions",
     "errors": "MbrlError",
+    "tabular": "FiniteMDP",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_MODULE_OF)

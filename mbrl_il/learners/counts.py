@@ -1,0 +1,25 @@
+"""Follow the leader over full tables, which is counting."""
+
+from mbrl_il.core import Loss, Metrics, ModelLearner, Problem, Value
+from mbrl_il.data import Dataset
+from mbrl_il.models.table import CountTable
+from mbrl_il.randomness import Rng
+
+
+class CountLearner(ModelLearner):
+    """Keeps the observed frequencies, and reads each row of the data once.
+
+    Args:
+        loss: Does not change the result. The frequencies are the exact minimum of the
+            likelihood loss, and of the squared model-advantage under any one value.
+    """
+
+    def __init__(self, problem: Problem, *, loss: Loss | None = None) -> None:
+        self.table, self.counted = CountTable(problem), 0
+
+    def update(self, data: Dataset, value: Value, rng: Rng) -> Metrics:
+        self.table, self.counted = self.table.added(data.all()[self.counted :]), len(data)
+        return {"outcomes": len(self.table.keys) - 1}
+
+    def model(self) -> CountTable:
+        return self.table

@@ -1,0 +1,92 @@
+"""To and from the tables of Gymnasium's toy-text envs."""
+
+from functools import cached_property
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from mbrl_il.errors import InputError
+from mbrl_il.tabular.outcomes import OutcomeTable
+from mbrl_il.tabular.pass_through import find_departure
+
+
+class NoTableError(InputError):
+    """The env has no table, or one that may not describe it."""
+
+
+def read_table(env: gym.Env | str, start: Any, trust: bool) -> tuple[OutcomeTable, Any]:
+    """The outcomes of `env`, unchecked, and `start` or else the env's own start distribution."""
+    try:
+        env = gym.make(env) if isinstance(env, str) else env
+    except gym.error.Error as error:
+        raise InputError(f"Cannot make the env {env!r}: {error}") from None
+    base: Any = env.unwrapped
+    name, states, actions = type(base).__name__, base.observation_space, base.action_space
+    if not (isinstance(states, Discrete) and isinstance(actions, Discrete) and hasattr(base, "P")):
+        raise NoTableError(f"{name} has no table: that takes Discrete spaces and `unwrapped.P`.")
+    if reason := _departure(env, trust):
+        raise NoTableError(f"The table of {name} may not describe this env: {reason}.")
+    start = getattr(base, "initial_state_distrib", None) if start is None else start
+    if start is None:
+        raise NoTableError(f"{name} has no `initial_state_distrib`, so its start is unknown.")
+    return _outcomes(base.P, states, actions), start
+
+
+def _departure(env: gym.Env, trust: bool) -> str | None:
+    base = env.unwrapped
+    if (env.observation_space, env.action_space) != (base.observation_space, base.action_space):
+        return "a wrapper changes its spaces"
+    if getattr(base, "fickle_passenger", False):
+        return "a fickle passenger changes destination, which the table omits"
+    return None if trust else find_departure(env)
+
+
+def _outcomes(table: Any, states: Discrete, actions: Discrete) -> OutcomeTable:
+    entries, offsets = [], [0]
+    for state in range(states.start, states.start + states.n):
+        for action in range(actions.start, actions.start + actions.n):
+            try:
+                for prob, next_state, reward, ended in table[state][action]:
+                    entries.append((float(prob), int(next_state), float(reward), bool(ended)))
+            except (LookupError, TypeError, ValueError) as error:
+                raise NoTableError(
+                    "The table does not list (probability, next state, reward, terminated) "
+                    f"for state {state}, action {action}: {error!r}"
+                ) from None
+            offsets.append(len(entries))
+    prob, next_state, reward, ended = np.array(entries).reshape(-1, 4).T
+    columns = prob, next_state.astype(int) - states.start, reward, ended > 0
+    return OutcomeTable(int(states.n), int(actions.n), np.array(offsets), *columns)
+
+
+class TableEnv(gym.Env):
+    """Samples a table. As in the toy-text envs, `s` is the state and `P` lists the outcomes."""
+
+    def __init__(self, outcomes: OutcomeTable, start: np.ndarray) -> None:
+        self.outcomes, self.initial_state_distrib, self.s = outcomes, start, 0
+        self.observation_space = Discrete(outcomes.states)
+        self.action_space = Discrete(outcomes.actions)
+
+    @cached_property
+    def P(self) -> dict[int, dict[int, list[tuple[float, int, float, bool]]]]:
+        table = self.outcomes
+        columns = table.prob, table.next_state, table.reward, table.terminated
+        entries = list(zip(*(column.tolist() for column in columns), strict=True))
+        rows = map(entries.__getitem__, map(slice, table.offsets[:-1], table.offsets[1:]))
+        return {s: {a: next(rows) for a in range(table.actions)} for s in range(table.states)}
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[int, dict]:
+        super().reset(seed=seed)
+        self.s = self._draw(self.initial_state_distrib)
+        return self.s, {}
+
+    def step(self, action: Any) -> tuple[int, float, bool, bool, dict]:
+        entries = self.P[self.s][int(action)]
+        _, self.s, reward, terminated = entries[self._draw([entry[0] for entry in entries])]
+        return self.s, reward, terminated, False, {}
+
+    def _draw(self, prob: Any) -> int:
+        cumulative = np.cumsum(prob)
+        return int(cumulative.searchsorted(self.np_random.random() * cumulative[-1], "right"))

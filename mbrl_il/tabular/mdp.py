@@ -1,0 +1,190 @@
+"""A finite MDP, stored sparsely."""
+
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+from scipy import sparse
+
+from mbrl_il.errors import InputError
+from mbrl_il.tabular.gym_table import TableEnv, read_table
+from mbrl_il.tabular.linear import discounted_sum
+from mbrl_il.tabular.outcomes import SUM_TOLERANCE, OutcomeTable, numbers, outcomes_of_arrays
+from mbrl_il.tabular.solver import Solution, optimise
+
+if TYPE_CHECKING:
+    from mbrl_il.core import Model, Problem
+
+
+class FiniteMDP:
+    """States 0 to S - 1 and actions 0 to A - 1.
+
+    A terminal transition enters an absorbing state of value 0, which has no number. A policy is
+    an action for each state [S], or probabilities [S, A].
+
+    Args:
+        transitions: Probabilities: an array [S, A, S], a sparse matrix [S * A, S] whose row
+            `s * A + a` belongs to (s, a), or a list of A sparse matrices [S, S].
+        rewards: [S, A], or one for each transition, in any form that `transitions` takes.
+        gamma: The discount, at least 0 and below 1.
+        start: The start distribution [S], or one state. By default uniform.
+        terminated: [S], true for the states whose entry ends the episode; or one flag for each
+            transition.
+
+    Attributes:
+        transitions: Sparse [S * A, S], without the terminal transitions.
+        ends: [S, A], the probability of a terminal transition, which each row above lacks.
+        rewards: [S, A], expected.
+        outcomes: Every transition, with its own reward and termination.
+    """
+
+    def __init__(
+        self,
+        transitions: Any,
+        rewards: Any,
+        gamma: float = 0.99,
+        start: Any = None,
+        terminated: Any = None,
+    ) -> None:
+        self._adopt(outcomes_of_arrays(transitions, rewards, terminated).checked(), gamma, start)
+
+    @classmethod
+    def from_outcomes(cls, outcomes: OutcomeTable, gamma: float, start: Any = None) -> "FiniteMDP":
+        """From a list of outcomes, in which one (s, a, s′) may carry several rewards."""
+        return cls.__new__(cls)._adopt(outcomes.checked(), gamma, start)
+
+    @classmethod
+    def from_env(
+        cls, env: gym.Env | str, gamma: float = 0.99, *, start: Any = None, trust: bool = False
+    ) -> "FiniteMDP":
+        """From the table `env.unwrapped.P` and `initial_state_distrib`. It takes no step.
+
+        Raises `NoTableError` if there is no table, or if a wrapper, a subclass or an option may
+        make the env depart from it. `trust=True` vouches for wrappers and subclasses.
+        """
+        outcomes, start = read_table(env, start, trust)
+        return cls.from_outcomes(outcomes, gamma, start)
+
+    @classmethod
+    def from_model(cls, model: "Model", problem: "Problem", start: Any = None) -> "FiniteMDP":
+        """From a model's prediction for every pair, numbered by `Codec.index`."""
+        from mbrl_il.tabular.tabulate import tabulate  # the rest of this class needs no torch
+
+        return cls.__new__(cls)._adopt(tabulate(model, problem), problem.gamma, start)
+
+    def to_env(self, max_episode_steps: int | None = None) -> gym.Env:
+        """A Gymnasium env that samples this MDP, with the attributes of the toy-text envs."""
+        env = TableEnv(self.outcomes, self.start)
+        return gym.wrappers.TimeLimit(env, max_episode_steps) if max_episode_steps else env
+
+    def __repr__(self) -> str:
+        return f"FiniteMDP(states={self.states}, actions={self.actions}, gamma={self.gamma})"
+
+    @property
+    def horizon(self) -> float:
+        """H = 1 / (1 - γ)."""
+        return 1 / (1 - self.gamma)
+
+    def backup(self, values: np.ndarray) -> np.ndarray:
+        """r + γP·V: [S, A]."""
+        return self.rewards + self.gamma * (self.transitions @ values).reshape(self.rewards.shape)
+
+    def values(self, policy: Any) -> np.ndarray:
+        """V^π: [S]."""
+        table = self.policy_table(policy)
+        return discounted_sum(self._chain(table), self.gamma, (table * self.rewards).sum(1))
+
+    def expected_return(self, policy: Any) -> float:
+        """J(π), the discounted return from the start distribution."""
+        return float(self.start @ self.values(policy))
+
+    def occupancy(self, policy: Any) -> np.ndarray:
+        """d = (1 - γ) Σ γᵗ Pr(sₜ, aₜ): [S, A]. The absorbing state holds what it lacks of 1."""
+        table = self.policy_table(policy)
+        visits = discounted_sum(self._chain(table).T, self.gamma, self.start)
+        return (1 - self.gamma) * visits.clip(min=0)[:, None] * table
+
+    def solve(self, tolerance: float = 1e-6, initial: np.ndarray | None = None) -> Solution:
+        """Values and a policy that are both within `tolerance` of optimal, in every state.
+
+        `initial` is a guess at the values, such as those of a similar MDP.
+        """
+        if not tolerance > 0:
+            raise InputError(f"tolerance must be above 0, not {tolerance}.")
+        values = np.zeros(self.states) if initial is None else self.state_values(initial)
+        return optimise(self, tolerance, values)
+
+    def policy_table(self, policy: Any) -> np.ndarray:
+        """Either form of a policy, as probabilities [S, A]."""
+        given = numbers("The policy", policy)
+        if given.shape == self.rewards.shape:
+            return _distributions("action probabilities of state {}", given)
+        if given.shape != (self.states,):
+            raise InputError(
+                f"The policy has shape {given.shape}; "
+                f"expected {(self.states,)} or {self.rewards.shape}."
+            )
+        table = given[:, None] == np.arange(self.actions)
+        if not (legal := table.any(1)).all():
+            raise InputError(
+                f"The policy takes action {given[legal.argmin()]:g} in state {legal.argmin()}; "
+                f"the actions are 0 to {self.actions - 1}."
+            )
+        return table.astype(float)
+
+    def state_values(self, values: Any) -> np.ndarray:
+        """`values` as a checked array [S]."""
+        given = numbers("The values", values)
+        if given.shape != (self.states,) or not np.isfinite(given).all():
+            raise InputError(
+                f"The values (shape {given.shape}) must be {self.states} finite numbers."
+            )
+        return given
+
+    def _chain(self, table: np.ndarray) -> sparse.csr_array:
+        """The policy's state-to-state matrix [S, S]."""
+        pairs = np.flatnonzero(table)
+        offsets = np.searchsorted(pairs, np.arange(self.states + 1) * self.actions)
+        choice = sparse.csr_array((table.ravel()[pairs], pairs, offsets), (self.states, table.size))
+        return choice @ self.transitions
+
+    def _adopt(self, outcomes: OutcomeTable, gamma: float, start: Any) -> "FiniteMDP":
+        if not (isinstance(gamma, Real) and 0 <= gamma < 1):
+            raise InputError(f"gamma must be at least 0 and below 1, not {gamma}.")
+        self.outcomes, self.gamma = outcomes, float(gamma)
+        self.states, self.actions = outcomes.states, outcomes.actions
+        self.start = _start_distribution(start, self.states)
+        self.rewards = outcomes.expect(outcomes.reward)
+        self.ends = outcomes.expect(outcomes.terminated)
+        goes_on = outcomes.prob * ~outcomes.terminated
+        indices = outcomes.next_state.astype(np.int32), outcomes.offsets.astype(np.int32)
+        self.transitions = sparse.csr_array((goes_on, *indices), (self.rewards.size, self.states))
+        self.transitions.sum_duplicates()
+        self.transitions.eliminate_zeros()
+        return self
+
+
+def _start_distribution(start: Any, states: int) -> np.ndarray:
+    if start is None:
+        return np.full(states, 1 / states)
+    given = numbers("start", start)
+    if given.ndim == 0:
+        if not 0 <= given < states or given % 1:
+            raise InputError(f"The start state {start} is not one of 0 to {states - 1}.")
+        return (np.arange(states) == given).astype(float)
+    if given.shape != (states,):
+        raise InputError(f"start has shape {given.shape}; expected {(states,)}.")
+    return _distributions("start probabilities", given[None])[0]
+
+
+def _distributions(name: str, rows: np.ndarray) -> np.ndarray:
+    """Checked, and normalised in float64."""
+    sums = rows.sum(1)
+    if not (rows.min() >= 0 and np.abs(sums - 1).max() <= SUM_TOLERANCE):
+        row = ((rows >= 0).all(1) & (np.abs(sums - 1) <= SUM_TOLERANCE)).argmin()
+        raise InputError(
+            f"The {name.format(row)} must be at least 0 and sum to 1; "
+            f"the least is {rows[row].min():.9g} and the sum is {sums[row]:.9g}."
+        )
+    return rows / sums[:, None]

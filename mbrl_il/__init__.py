@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from mbrl_il.data import Dataset as Dataset
     from mbrl_il.data import Transitions as Transitions
     from mbrl_il.errors import MbrlError as MbrlError
+    from mbrl_il.runs.agent import Agent as Agent
+    from mbrl_il.runs.run import Run as Run
+    from mbrl_il.runs.training import train as train
     from mbrl_il.tabular import FiniteMDP as FiniteMDP
 
 # Names load on first use, so that `import mbrl_il` and `--help` do not wait for torch.
@@ -27,6 +30,9 @@ _EXPORTS = {
     "Problem",
     "data": "Dataset Transitions",
     "errors": "MbrlError",
+    "runs.agent": "Agent",
+    "runs.run": "Run",
+    "runs.training": "train",
     "tabular": "FiniteMDP",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -5,8 +5,10 @@ that is extended goes on as a longer one would have.
 """
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from mbrl_il.core import Problem
+if TYPE_CHECKING:  # `--help` lists the names, and must not wait for torch
+    from mbrl_il.core import Problem
 
 # Import paths, so that a component loads only when it is used.
 NAMES: dict[str, dict[str, str]] = {
@@ -39,17 +41,19 @@ NAMES: dict[str, dict[str, str]] = {
         "curious": "mbrl_il.collectors.curious.Curious",
     },
 }
+SB3_NAMES = ("ppo", "dqn", "sac", "a2c", "td3")  # planners too
+PART_NAMES = {"model": "ensemble", "loss": "advantage"}  # when only their options are given
 
 MAX_TABLE_PAIRS = 5_000_000
 
 
-def uses_table(problem: Problem, steps: int) -> bool:
+def uses_table(problem: "Problem", steps: int) -> bool:
     """A table suits states that have no parts to generalise over, or few enough to visit."""
     visitable = problem.observations.width == 1 or problem.pairs <= max(2000, steps)
     return 0 < problem.pairs <= MAX_TABLE_PAIRS and visitable
 
 
-def default_names(problem: Problem, steps: int) -> dict[str, str]:
+def default_names(problem: "Problem", steps: int) -> dict[str, str]:
     """The short name for each slot that the user leaves open."""
     if uses_table(problem, steps):
         learner, planner, explorer = "counts", "vi", "rare-pairs"
@@ -64,3 +68,8 @@ def round_schedule(table: bool) -> Callable[[int], int]:
     if table:
         return lambda steps: 50 * max(1, steps // 2000)
     return lambda steps: min(50 * max(1, steps // 400), 1000)
+
+
+def log_rounds(rows: int, counting: bool) -> int:
+    """How many rounds learn from stored steps. Counts need one; networks improve with each."""
+    return 1 if counting else min(max(rows // 50, 10), 40)

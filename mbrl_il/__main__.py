@@ -1,0 +1,5 @@
+import sys
+
+from mbrl_il.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""A run of Algorithm 1: its settings, evaluation, folder, report and sweeps."""

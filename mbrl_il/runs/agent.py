@@ -1,0 +1,62 @@
+"""What a run returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from mbrl_il.core import Model, Policy, Problem, Value
+from mbrl_il.data import Dataset
+from mbrl_il.errors import InputError
+from mbrl_il.randomness import derive_rng
+
+Row = dict[str, Any]
+
+
+@dataclass(eq=False, repr=False)
+class Agent:
+    """The policy of one round, with its value and model, and the whole run's data and rows."""
+
+    problem: Problem
+    policy: Policy
+    value: Value
+    model: Model
+    round: int = 0
+    score: float | None = None  # its mean evaluated return
+    data: Dataset = field(default_factory=Dataset)
+    metrics: list[Row] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._rng = derive_rng(0, self.round, "predict", self.problem.device)
+        codec = self.problem.observations
+        discrete, largest = np.array(codec.sizes) > 0, np.finfo(np.float32).max
+        self._low = np.where(discrete, codec.low.numpy(force=True), -largest)
+        self._high = np.where(discrete, codec.high.numpy(force=True), largest)
+
+    def __repr__(self) -> str:
+        return f"Agent({type(self.policy).__name__} of round {self.round}, return {self.score})"
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+    ) -> tuple[Any, Any]:
+        """The action for one observation, or a batch of each, and `state` unchanged, as in SB3."""
+        rows = self._encode(observation)
+        obs = torch.from_numpy(rows.reshape(-1, rows.shape[-1])).to(self.problem.device)
+        with torch.no_grad():
+            action = self.policy.act(obs, None if deterministic else self._rng).numpy(force=True)
+        return self.problem.actions.decode(action if rows.ndim > 1 else action[0]), state
+
+    def _encode(self, observation: Any) -> np.ndarray:
+        space = self.problem.observation_space
+        try:
+            rows = self.problem.observations.encode(observation)
+        except (ValueError, TypeError, LookupError) as error:
+            raise InputError(f"Expected an observation of {space}, or a batch. {error}") from None
+        if not ((rows >= self._low) & (rows <= self._high)).all():
+            raise InputError(f"The observation {observation} is NaN, infinite or not in {space}.")
+        return rows

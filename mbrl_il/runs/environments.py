@@ -1,0 +1,41 @@
+"""Turns what the user calls an env into a `gymnasium.Env`."""
+
+from typing import Any
+
+import gymnasium as gym
+
+from mbrl_il.errors import InputError, MbrlError
+from mbrl_il.runs.imports import import_path
+
+
+def make_env(env: Any, kwargs: dict[str, Any] | None = None) -> gym.Env:
+    """From an instance, an id (or `module:id`), a class or function, or its import path."""
+    if isinstance(env, gym.Env):
+        if kwargs:
+            raise InputError("kwargs cannot be applied to an env that is already made.")
+        made = env
+    else:
+        try:
+            made = _make(env, kwargs or {})
+        except MbrlError:
+            raise
+        except Exception as error:
+            cause = str(error).partition(" was raised from the environment creator")[0]
+            raise InputError(f"Cannot make the env {env!r}. {cause}") from error
+    if not isinstance(made, gym.Env):
+        raise InputError(
+            f"The env must be one gymnasium.Env, or an id or function that makes one, not {made!r}."
+        )
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(made, name, None), gym.Space):
+            raise InputError(f"The env {type(made.unwrapped).__name__} must set its {name}.")
+    return made
+
+
+def _make(env: Any, kwargs: dict[str, Any]) -> Any:
+    if isinstance(env, str):
+        module, _, name = env.replace(":", ".").rpartition(".")
+        if module and name.isidentifier() and env not in gym.registry:
+            return make_env(import_path(env), kwargs)
+        return gym.make(env, disable_env_checker=True, **kwargs)  # `System` checks every step
+    return env(**kwargs) if callable(env) else env

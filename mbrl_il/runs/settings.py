@@ -1,0 +1,83 @@
+"""Every option of a run. `train`, the flags and YAML files all read this one table."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Any
+
+from mbrl_il.errors import InputError
+from mbrl_il.runs.options import check_options
+
+SLOTS = ("learner", "model", "loss", "planner", "collector", "explorer")
+_LEAST = {
+    "steps": 0,
+    "seed": 0,
+    "eval_episodes": 0,
+    "eval_every": 1,
+    "episode_limit": 1,
+    "threads": 1,
+    "round_steps": 1,
+    "tolerance": 0,
+}
+
+
+def _option(default: Any, metavar: str, meaning: str) -> Any:
+    return field(default=default, metadata={"metavar": metavar, "help": meaning})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `train`. None leaves a choice to the spaces and the budget."""
+
+    env: Any = _option(None, "ENV", "a Gymnasium id, or the import path of an env class or factory")
+    _: KW_ONLY
+    kwargs: dict | None = _option(None, "JSON", "arguments of the env, such as '{\"g\": 9.8}'")
+    steps: int = _option(1000, "N", "the most real steps taken for learning")
+    seed: int = _option(0, "S", "the same seed gives the same run")
+    gamma: float = _option(0.99, "G", "the discount")
+    eval_episodes: int | None = _option(
+        None, "N", "episodes of an evaluation, counted apart; 0 for none (default: as noise needs)"
+    )
+    eval_every: int = _option(1, "N", "evaluate every Nth round, and the last")
+    episode_limit: int | None = _option(
+        None, "N", "cut episodes after N steps (default: the env's time limit, or 1000)"
+    )
+    learner: Any = _option(None, "NAME", "fits the model")
+    model: Any = _option(None, "NAME", "the model that the learner fits")
+    loss: Any = _option(None, "NAME", "what the learner minimises")
+    planner: Any = _option(None, "NAME", "finds a policy in the model")
+    collector: Any = _option(None, "NAME", "spends the real steps")
+    explorer: Any = _option(None, "NAME", "chooses the exploratory policy")
+    explore_share: float | None = _option(
+        None, "P", "the share of real steps that explore (default: 0.5)"
+    )
+    round_steps: int | str | None = _option(
+        None, "N", "real steps a round, or a schedule that grows: table or network"
+    )
+    reward: Any = _option(None, "PATH", "a known reward function of (s, a, s') (default: learned)")
+    terminated: Any = _option(None, "PATH", "a known termination function (default: learned)")
+    logs: Any = _option(None, "FILE", "logged transitions to learn from before any real step")
+    log_columns: dict | None = _option(None, "JSON", "maps our column names to those of the logs")
+    track_regret: bool = _option(True, "", "log regret and model error each round")
+    tolerance: float | None = _option(
+        None, "R", "stop once the regret is certified to be below R (finite problems)"
+    )
+    device: str = _option("cpu", "NAME", "the torch device")
+    threads: int = _option(1, "N", "torch threads while training")
+    wandb: str | None = _option(None, "PROJECT", "mirror the log to this wandb project")
+
+    @staticmethod
+    def checked(options: Mapping[str, Any]) -> "Settings":
+        """Settings from a user's options, or an error that names the one at fault."""
+        settings = Settings(**check_options(Settings, options, "train"))
+        if settings.env is None:
+            raise InputError("Name an env: a Gymnasium id such as Pendulum-v1, or your own.")
+        for name, least in _LEAST.items():
+            number = getattr(settings, name)
+            if isinstance(number, int | float) and not number >= least:
+                raise InputError(f"{name} must be at least {least}, not {number}.")
+        if isinstance(name := settings.round_steps, str) and name not in ("table", "network"):
+            raise InputError(f"round_steps must be a number, 'table' or 'network', not {name!r}.")
+        return settings
+
+    def options(self) -> dict[str, Any]:
+        return {option.name: getattr(self, option.name) for option in fields(self)}

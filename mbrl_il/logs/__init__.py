@@ -1,0 +1,6 @@
+"""Logged transitions, in CSV, Parquet and npz files and in Minari datasets."""
+
+from mbrl_il.logs.reading import infer_spaces, read_transitions
+from mbrl_il.logs.writing import write_transitions
+
+__all__ = ["infer_spaces", "read_transitions", "write_transitions"]

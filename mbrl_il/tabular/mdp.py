@@ -93,7 +93,7 @@ class FiniteMDP:
     def values(self, policy: Any) -> np.ndarray:
         """V^π: [S]."""
         table = self.policy_table(policy)
-        return discounted_sum(self._chain(table), self.gamma, (table * self.rewards).sum(1))
+        return discounted_sum(self.chain(table), self.gamma, (table * self.rewards).sum(1))
 
     def expected_return(self, policy: Any) -> float:
         """J(π), the discounted return from the start distribution."""
@@ -102,7 +102,7 @@ class FiniteMDP:
     def occupancy(self, policy: Any) -> np.ndarray:
         """d = (1 - γ) Σ γᵗ Pr(sₜ, aₜ): [S, A]. The absorbing state holds what it lacks of 1."""
         table = self.policy_table(policy)
-        visits = discounted_sum(self._chain(table).T, self.gamma, self.start)
+        visits = discounted_sum(self.chain(table).T, self.gamma, self.start)
         return (1 - self.gamma) * visits.clip(min=0)[:, None] * table
 
     def solve(self, tolerance: float = 1e-6, initial: np.ndarray | None = None) -> Solution:
@@ -142,7 +142,7 @@ class FiniteMDP:
             )
         return given
 
-    def _chain(self, table: np.ndarray) -> sparse.csr_array:
+    def chain(self, table: np.ndarray) -> sparse.csr_array:
         """The policy's state-to-state matrix [S, S]."""
         pairs = np.flatnonzero(table)
         offsets = np.searchsorted(pairs, np.arange(self.states + 1) * self.actions)
@@ -154,7 +154,7 @@ class FiniteMDP:
             raise InputError(f"gamma must be at least 0 and below 1, not {gamma}.")
         self.outcomes, self.gamma = outcomes, float(gamma)
         self.states, self.actions = outcomes.states, outcomes.actions
-        self.start = _start_distribution(start, self.states)
+        self.start = start_distribution(start, self.states)
         self.rewards = outcomes.expect(outcomes.reward)
         self.ends = outcomes.expect(outcomes.terminated)
         goes_on = outcomes.prob * ~outcomes.terminated
@@ -165,7 +165,7 @@ class FiniteMDP:
         return self
 
 
-def _start_distribution(start: Any, states: int) -> np.ndarray:
+def start_distribution(start: Any, states: int) -> np.ndarray:
     if start is None:
         return np.full(states, 1 / states)
     given = numbers("start", start)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from mbrl_il.core import Outcomes, Problem, Step
 from mbrl_il.data import Transitions
-from mbrl_il.models.trainable import Forecast, TrainableModel
+from mbrl_il.models.trainable import DensityModel, Forecast
 from mbrl_il.networks import MLP, Inputs, inverse, moments
 from mbrl_il.randomness import Rng, categorical, normal
 from mbrl_il.rules import apply_rules
@@ -19,7 +19,7 @@ _MIN_LOG_STD, _MAX_LOG_STD = -7.0, 1.0  # of standardised targets
 _MARGIN = 0.5  # how far predictions may leave the data's range, as a share of it
 
 
-class Ensemble(TrainableModel):
+class Ensemble(DensityModel):
     """Each member predicts a Gaussian over the change of the continuous columns and the reward,
     a distribution over each discrete column, and the probability of termination.
 
@@ -130,9 +130,17 @@ class EnsembleForecast(Forecast):
     end_logit: Tensor
     class_logits: Sequence[Tensor]
 
+    @property
+    def members(self) -> int:
+        return len(self.mean)
+
     def outcomes(self, rng: Rng) -> Outcomes:
-        next_obs, reward, continues = (part.transpose(0, 1) for part in self.draw(rng))
-        return Outcomes(torch.full_like(reward, 1 / len(self.mean)), next_obs, reward, continues)
+        next_obs, reward, continues = self.draw(rng)
+        prob = torch.full_like(reward, 1 / self.members)
+        if self.class_logits:  # a factor of 1 that carries the gradient of the discrete draws
+            log_prob = self._class_log_prob(next_obs)
+            prob = prob * (log_prob - log_prob.detach()).exp()
+        return Outcomes(*(part.transpose(0, 1) for part in (prob, next_obs, reward, continues)))
 
     def draw(self, rng: Rng) -> tuple[Tensor, Tensor, Tensor]:
         """Each member's next observation, reward and probability of going on."""
@@ -163,8 +171,11 @@ class EnsembleForecast(Forecast):
         model = self.model
         return self.mean - (model.targets(batch) - model.target_mean) * model.target_gain
 
+    def mean_errors(self, batch: Transitions) -> Tensor:
+        return self.errors(batch) * self.model.target_scale
+
     def negative_log_likelihood(self, batch: Transitions) -> Tensor:
-        model, codec = self.model, self.model.problem.observations
+        model = self.model
         log_std, squares = _log_std(self.spread), self.errors(batch).square()
         precision = (-2 * log_std).exp()
         loss = torch.addcmul(log_std, squares, precision, value=0.5)
@@ -176,10 +187,16 @@ class EnsembleForecast(Forecast):
             loss = loss + 1.0 * functional.binary_cross_entropy_with_logits(
                 self.end_logit, ended, pos_weight=model.end_weight, reduction="none"
             )
-        for column, logits in zip(codec.categorical, self.class_logits, strict=True):
-            value = (batch.next_obs[:, column] - codec.low[column]).long()
-            loss = loss - logits.log_softmax(-1)[:, torch.arange(len(value)), value]
+        if self.class_logits:
+            loss = loss - self._class_log_prob(batch.next_obs.expand(self.members, -1, -1))
         return loss.mean(0)
+
+    def _class_log_prob(self, next_obs: Tensor) -> Tensor:
+        """Of the discrete columns of `next_obs` [members, B, width]: [members, B]."""
+        codec = self.model.problem.observations
+        values = (next_obs - codec.low)[..., codec.categorical].long().split(1, -1)
+        columns = zip(self.class_logits, values, strict=True)
+        return torch.cat([each.log_softmax(-1).gather(-1, at) for each, at in columns], -1).sum(-1)
 
 
 def _log_std(spread: Tensor) -> Tensor:

@@ -9,8 +9,24 @@ from mbrl_il.data import Transitions
 from mbrl_il.randomness import Rng
 
 
+class TrainableModel(Model, nn.Module):
+    """A model whose `predict` is differentiable in its parameters. Every loss can train it."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__()
+        self.problem = problem
+
+    def calibrate(self, data: Transitions) -> None:
+        """Take note of the data's scale and range, before each round of training."""
+
+
 class Forecast(ABC):
-    """A model's distribution for a batch of pairs. Losses share it, so it is computed once."""
+    """A distribution for a batch of pairs, in closed form."""
+
+    @property
+    def members(self) -> int:
+        """The outcomes come in this many equal blocks, each from a model that is fitted alone."""
+        return 1
 
     @abstractmethod
     def outcomes(self, rng: Rng) -> Outcomes:
@@ -20,19 +36,16 @@ class Forecast(ABC):
     def negative_log_likelihood(self, batch: Transitions) -> Tensor:
         """Of the batch's next states, rewards and terminations: [B]."""
 
+    @abstractmethod
+    def mean_errors(self, batch: Transitions) -> Tensor:
+        """Mean minus real, for each continuous column and then the reward: [members, B, C + 1]."""
 
-class TrainableModel(Model, nn.Module):
-    """A model with parameters."""
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__()
-        self.problem = problem
+class DensityModel(TrainableModel):
+    """A model with a density, so that losses need not draw from it and can fit its spread."""
 
     @abstractmethod
     def forecast(self, obs: Tensor, action: Tensor) -> Forecast: ...
-
-    def calibrate(self, data: Transitions) -> None:
-        """Take note of the data's scale and range, before each round of training."""
 
     def predict(self, obs: Tensor, action: Tensor, rng: Rng) -> Outcomes:
         return self.forecast(obs, action).outcomes(rng)

@@ -1,0 +1,155 @@
+"""The paper's first-order oracle, and the base of the learners that consult it."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mbrl_il.core import Loss, Metrics, Model, ModelLearner, Problem, Value
+from mbrl_il.data import Dataset, Transitions
+from mbrl_il.errors import InputError
+from mbrl_il.losses import AdvantageSurrogate, ModelLoss
+from mbrl_il.models.ensemble import Ensemble
+from mbrl_il.models.trainable import TrainableModel
+from mbrl_il.networks import frozen_copy
+from mbrl_il.policies import ZeroValue
+from mbrl_il.randomness import Rng, derive_rng, integers
+
+_POOL = 50_000  # rows that one round samples from, at most
+
+
+class Oracle:
+    """One round's loss on rows of the data, as a number that can be differentiated.
+
+    `values` holds one value for all rows, or one for each round of `data`.
+    """
+
+    def __init__(
+        self, model: TrainableModel, loss: Loss, data: Dataset, values: Sequence[Value], rng: Rng
+    ) -> None:
+        self.model, self.loss, self.values, self.rng = model, loss, values, rng
+        index = torch.arange(len(data), device=rng.device)
+        self.pooled, self.fresh = min(len(data), _POOL), len(data.latest())
+        if len(data) > _POOL:
+            index = torch.cat([integers(len(data), (_POOL,), rng), index[data.offsets[-2] :]])
+        rows = data.all()[index]
+        if len(values) > 1:
+            ends = index.new_tensor(data.offsets[1:])
+            rows = rows.noted(round=torch.bucketize(index, ends, right=True))
+        model.calibrate(rows[: self.pooled])
+        self.rows = loss.annotate(rows, self._value(rows)) if isinstance(loss, ModelLoss) else rows
+
+    def __call__(self, batch: Transitions) -> Tensor:
+        """The weighted mean loss of `batch`, which comes from `sample` or `newest`."""
+        return (self.loss(self.model, batch, self._value(batch), self.rng) * batch.weight).mean()
+
+    def sample(self, n: int) -> Transitions:
+        """`n` rows from all the rounds so far."""
+        return self.rows[integers(self.pooled, (n,), self.rng)]
+
+    def newest(self, size: int | None = None) -> list[Transitions]:
+        """The latest round's rows in order, in batches of `size` or all in one."""
+        end, size = len(self.rows), size or self.fresh
+        return [self.rows[first : first + size] for first in range(end - self.fresh, end, size)]
+
+    def gradients(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """Of `loss`, with 0 in place of anything that is not finite."""
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        return [gradient.nan_to_num(0, 0, 0) for gradient in gradients]
+
+    def _value(self, rows: Transitions) -> Value:
+        if len(self.values) == 1:
+            return self.values[0]
+        return _ValueOfRound(self.values, rows.notes["round"])
+
+
+class _ValueOfRound:
+    """Scores `obs[b]` with the value under which row b was played."""
+
+    def __init__(self, values: Sequence[Value], rounds: Tensor) -> None:
+        self.values, self.rounds = values, rounds
+
+    def __call__(self, obs: Tensor) -> Tensor:
+        rounds, order = self.rounds.sort(stable=True)
+        present, sizes = rounds.unique_consecutive(return_counts=True)
+        groups = zip(present.tolist(), obs[order].split(sizes.tolist()), strict=True)
+        return torch.cat([self.values[index](group) for index, group in groups])[order.argsort()]
+
+
+class OracleLearner(ModelLearner):
+    """Trains any model on any loss. A subclass writes `learn`.
+
+    Args:
+        model: By default an `Ensemble`.
+        loss: By default the likelihood plus the advantage surrogate.
+        frozen_values: Score each round's rows with the value that was played in that round, as
+            Theorem C.1 has it. By default the latest value scores all the rows.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        *,
+        model: TrainableModel | None = None,
+        loss: Loss | None = None,
+        frozen_values: bool = False,
+    ) -> None:
+        self.problem, self.frozen_values = problem, frozen_values
+        self.network = Ensemble(problem) if model is None else model
+        self.loss = AdvantageSurrogate(problem) if loss is None else loss
+        self.values: list[Value] = []
+        self.parameters = _trainable_parameters(self.network)
+        _rehearse(self.loss, self.network, problem)
+
+    @abstractmethod
+    def learn(self, oracle: Oracle) -> Metrics:
+        """Change `self.parameters`, in the light of `oracle`."""
+
+    def update(self, data: Dataset, value: Value, rng: Rng) -> Metrics:
+        if self.frozen_values:
+            self.values += [value] * (data.rounds - len(self.values))
+        return self.learn(Oracle(self.network, self.loss, data, self.values or [value], rng))
+
+    def model(self) -> TrainableModel:
+        return frozen_copy(self.network)
+
+
+def require_positive(**options: float | None) -> None:
+    """Raise unless each option is None or a finite number above 0."""
+    for name, number in options.items():
+        if number is not None and not 0 < number < float("inf"):
+            raise InputError(f"{name} must be above 0 and finite, not {number}.")
+
+
+def _trainable_parameters(model: Model) -> list[Tensor]:
+    if not isinstance(model, TrainableModel):
+        raise InputError(
+            f"This learner follows gradients, so {type(model).__name__} must subclass "
+            "mbrl_il.TrainableModel."
+        )
+    parameters: list[Tensor] = [tensor for tensor in model.parameters() if tensor.requires_grad]
+    if not parameters:
+        raise InputError(f"The model {type(model).__name__} has no torch.nn.Parameter to train.")
+    return parameters
+
+
+def _rehearse(loss: Loss, model: TrainableModel, problem: Problem) -> None:
+    """Score made-up rows, so that a loss that cannot train this model costs no real step."""
+    rng, codec = derive_rng(0, device=problem.device), problem.observations
+    action = problem.actions.sample((7,), rng)
+    ones = action.new_ones(len(action))
+    obs = ones[:, None].expand(-1, codec.width).clamp(codec.low, codec.high)
+    rows = Transitions(obs, action, ones, obs, ones == 0, ones)
+    with torch.enable_grad():
+        losses = loss(model, rows, ZeroValue(), rng)
+    if not isinstance(losses, Tensor) or losses.shape != ones.shape:
+        got = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+        raise InputError(
+            f"The loss must return one number a row: shape (7,) for 7 rows, not {got}."
+        )
+    if not losses.requires_grad:
+        raise InputError(
+            f"The loss has no gradient in the parameters of {type(model).__name__}. Compute both "
+            "with torch operations, and do not detach."
+        )

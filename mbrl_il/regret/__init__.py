@@ -1,17 +1,31 @@
 """How far a run is from optimal, and why. docs/regret.md lists the keys of the rows."""
 
-from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-import gymnasium as gym
+from mbrl_il.regret.defaults import default_trackers as default_trackers
+from mbrl_il.regret.estimators import estimate_model_advantage as estimate_model_advantage
+from mbrl_il.regret.estimators import (
+    estimate_performance_difference as estimate_performance_difference,
+)
+from mbrl_il.regret.rows import Tracker as Tracker
 
-from mbrl_il.core import Problem
-from mbrl_il.regret.rows import Row, Tracker
+if TYPE_CHECKING:
+    from mbrl_il.regret.certificate import Certificate as Certificate
+    from mbrl_il.regret.chain import regret_chain as regret_chain
+    from mbrl_il.regret.chain import theorem_c1 as theorem_c1
+    from mbrl_il.regret.exact import ExactTracker as ExactTracker
 
-__all__ = ["Row", "Tracker", "default_trackers"]
+# These load SciPy, which a continuous run should not wait for.
+_FINITE = {
+    "Certificate": "certificate",
+    "regret_chain": "chain",
+    "theorem_c1": "chain",
+    "ExactTracker": "exact",
+}
 
 
-def default_trackers(
-    env: gym.Env, problem: Problem, *, certificate: Callable[[Problem], Tracker] | None = None
-) -> list[Tracker]:
-    """The trackers of a run. A row in which `certificate/met` is true ends the run."""
-    return [certificate(problem)] if certificate else []
+def __getattr__(name: str) -> Any:
+    if name not in _FINITE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_FINITE[name]}"), name)

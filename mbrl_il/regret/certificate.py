@@ -1,0 +1,205 @@
+"""A high-probability upper bound on a policy's regret, from counts alone."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from mbrl_il.core import Policy, Problem
+from mbrl_il.data import Dataset
+from mbrl_il.errors import InputError
+from mbrl_il.randomness import Rng
+from mbrl_il.regret.confidence import Samples
+from mbrl_il.regret.rows import Row, Tracker, labelled
+from mbrl_il.regret.tally import Tally
+from mbrl_il.tabular.mdp import start_distribution
+from mbrl_il.tabular.tabulate import require_table
+from mbrl_il.trainer import Round
+
+_EVENTS = 4  # share the risk: optimistic backups, rewards, transitions and starts
+_SWEEPS_PER_CHOICE = 16  # any offset is valid, so the best is sought only now and then
+_MAX_SWEEPS = 4096  # every iterate is valid, so stopping early only loosens the bound
+_ACCURACY = 1e-5  # of the values, as a share of their range
+
+
+@dataclass(frozen=True)
+class Certified:
+    regret: float  # J* - J(π) is at most this
+    optimal_high: float  # J* is at most this
+    return_low: float  # J(π) is at least this
+
+
+class Certificate(Tracker):
+    """Bounds the regret of each round's deterministic policy, for all rounds at once.
+
+    It assumes only that the observation is a Markov state, that each row of the data is a real step
+    recorded once, and that the ranges below are true. Any state may follow any pair.
+
+    Args:
+        reward_range: The lowest and highest reward that any step can pay, seen or not.
+        tolerance: Stop the run once the bound is at most this.
+        confidence: The probability that the bound holds in every round of the run.
+        return_range: The lowest and highest discounted return from any state, if that is narrower
+            than the rewards imply. It tightens the bound.
+        start: The start state's number, or the probability of each. By default the start
+            distribution is bounded from the resets in the data.
+    """
+
+    transient = ("_tally",)
+
+    def __init__(
+        self,
+        problem: Problem,
+        *,
+        reward_range: tuple[float, float],
+        tolerance: float | None = None,
+        confidence: float = 0.95,
+        return_range: tuple[float, float] | None = None,
+        start: int | list[float] | None = None,
+    ) -> None:
+        require_table(problem, "The certificate")
+        if not 0 < confidence < 1:
+            raise InputError(f"confidence must be above 0 and below 1, not {confidence}.")
+        if tolerance is not None and not tolerance > 0:
+            raise InputError(f"The certificate's tolerance must be above 0, not {tolerance}.")
+        self.problem, self.tolerance, self.risk = problem, tolerance, (1 - confidence) / _EVENTS
+        # Rewards are stored as float32, so their limits must round the same way.
+        self.rewards = np.float32(_range("reward_range", reward_range)).astype(float)
+        returns = np.array([min(self.rewards[0], 0), max(self.rewards[1], 0)]) / (1 - problem.gamma)
+        if return_range is not None:
+            returns = np.clip(_range("return_range", return_range), *returns)
+        self.lowest, self.highest = map(float, returns)
+        self.span = max(self.highest, 0) - min(self.lowest, 0) or 1.0
+        states = problem.observations.count
+        self.start = None if start is None else start_distribution(start, states)
+        self.optimistic = np.full(states, self.highest)  # at least V*
+        self.pessimistic = np.full(states, self.lowest)  # at most V of `actions`
+        self.actions = np.zeros(states, np.int64)
+        self._tally = Tally(problem)
+
+    def observe(self, round: Round, data: Dataset, rng: Rng) -> Row:
+        found = self.certify(round.plan.policy, data)
+        return labelled("certificate/regret", found.regret, self.highest - self.lowest) | {
+            "certificate/optimal_high": found.optimal_high,
+            "certificate/return_low": found.return_low,
+            "certificate/met": self.tolerance is not None and found.regret <= self.tolerance,
+        }
+
+    @torch.no_grad()
+    def certify(self, policy: Policy, data: Dataset) -> Certified:
+        """Bound the regret of `policy.act(obs)`. Between calls, `data` may only grow."""
+        if len(data):
+            self._tally.catch_up(data)
+            self._check_rewards()
+            self._lower_optimistic()
+            chosen = policy.act(self.problem.observations.all_rows())
+            self._raise_pessimistic(self.problem.actions.index(chosen).numpy(force=True))
+        gap = self.optimistic - self.pessimistic
+        if gap.min() < -_ACCURACY * self.span:
+            raise InputError(
+                "The data contradicts the certificate's assumptions: return_range is too narrow, "
+                "or the observations are not Markov states."
+            )
+        high, low = self._at_start(self.optimistic), -self._at_start(-self.pessimistic)
+        return Certified(max(self._at_start(gap), 0.0), high, low)
+
+    def _check_rewards(self) -> None:
+        for seen in (self._tally.reward_low.min(), self._tally.reward_high.max()):
+            if not self.rewards[0] <= seen <= self.rewards[1]:
+                low, high = self.rewards
+                raise InputError(
+                    f"The env paid {seen:g}, outside the certificate's reward_range "
+                    f"of {low:g} to {high:g}."
+                )
+
+    def _lower_optimistic(self) -> None:
+        """Only r + γV* needs a bound, and it is fixed in advance, so no bound pays for S."""
+        problem, top = self.problem, self.highest
+        cell, reward, samples = self._rewards_of(np.arange(len(self._tally.keys)))
+        successor, slack = self._tally.successor[cell], samples.fixed_slack(self._pair_risk)
+        # A state with an untried action keeps the highest value.
+        states, first, tried = np.unique(
+            samples.groups // problem.actions.count, return_index=True, return_counts=True
+        )
+        untried = np.where(tried < problem.actions.count, top, -np.inf)
+        values = np.append(self.optimistic, 0.0)
+        for choose in self._sweeps(values):
+            returns = reward + problem.gamma * values[successor]
+            if choose:
+                offsets = samples.best_offsets(returns, top, self.span, slack)
+            best = np.maximum.reduceat(samples.mean_high(returns, top, offsets, slack), first)
+            values[states] = np.minimum(values[states], np.maximum(best, untried))
+        self.optimistic = values[:-1]
+
+    def _raise_pessimistic(self, actions: np.ndarray) -> None:
+        """The policy depends on the data, so its transitions need a set that suits every value."""
+        problem, tally = self.problem, self._tally
+        if not np.array_equal(actions, self.actions):
+            self.actions, self.pessimistic = actions, np.full(len(actions), self.lowest)
+        state, action = np.divmod(tally.pair, problem.actions.count)
+        cells = np.flatnonzero(actions[state] == action)
+        if not len(cells):
+            return
+        _, reward, paid = self._rewards_of(cells)
+        low, high = self.rewards
+        slack = paid.fixed_slack(self._pair_risk)
+        reward_low = -paid.tightest_high(-reward, -low, high - low or 1.0, slack)
+        samples, successor = Samples(state[cells], tally.count[cells]), tally.successor[cells]
+        slack = samples.ball_slack(self._pair_risk, len(actions) + 1)
+        values = np.append(self.pessimistic, 0.0)
+        for choose in self._sweeps(values):
+            costs, top = -values[successor], -values.min()
+            if choose:
+                offsets = samples.best_offsets(costs, top, self.span, slack)
+            backup = reward_low - problem.gamma * samples.mean_high(costs, top, offsets, slack)
+            values[samples.groups] = np.maximum(values[samples.groups], backup)
+        self.pessimistic = values[:-1]
+
+    def _rewards_of(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray, Samples]:
+        """Each cell's rewards, moved to its lowest and highest with their mean kept.
+
+        The logarithm is concave, so this can only loosen a bound, and the rows are not needed.
+        """
+        tally = self._tally
+        count, low, high = tally.count[cells], tally.reward_low[cells], tally.reward_high[cells]
+        above = (tally.reward_sum[cells] - count * low) / np.where(high > low, high - low, np.inf)
+        above = above.clip(0, count)
+        counts = np.column_stack([count - above, above]).ravel()
+        cell, reward = cells.repeat(2)[counts > 0], np.column_stack([low, high]).ravel()[counts > 0]
+        return cell, reward, Samples(tally.pair[cell], counts[counts > 0])
+
+    def _sweeps(self, values: np.ndarray) -> Iterator[bool]:
+        """Run until `values`, changed in place, settles. Yields whether to choose offsets anew."""
+        settled = _ACCURACY * self.span * (1 - self.problem.gamma) * _SWEEPS_PER_CHOICE
+        for _ in range(_MAX_SWEEPS // _SWEEPS_PER_CHOICE):
+            before = values.copy()
+            yield from (sweep == 0 for sweep in range(_SWEEPS_PER_CHOICE))
+            if np.abs(values - before).max() <= settled:
+                return
+
+    def _at_start(self, values: np.ndarray) -> float:
+        """An upper bound on the mean of `values` over start states."""
+        if self.start is not None:
+            return float(self.start @ values)
+        seen = np.flatnonzero(self._tally.starts)
+        if not len(seen):
+            return float(values.max())
+        resets = Samples(np.zeros_like(seen), self._tally.starts[seen])
+        slack = resets.ball_slack(self.risk, len(values))
+        return float(resets.tightest_high(values[seen], values.max(), self.span, slack)[0])
+
+    @property
+    def _pair_risk(self) -> float:
+        return self.risk / self.problem.pairs
+
+
+def _range(name: str, given: tuple[float, float]) -> tuple[float, float]:
+    try:
+        low, high = map(float, given)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low <= high < math.inf:
+        raise InputError(f"{name} must be two finite numbers, the lowest first, not {given!r}.")
+    return low, high

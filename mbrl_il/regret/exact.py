@@ -1,0 +1,189 @@
+"""Theorem C.1, round by round, where the true MDP is known."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from mbrl_il.core import Model, Problem
+from mbrl_il.data import Dataset
+from mbrl_il.errors import InputError
+from mbrl_il.models.table import CountTable
+from mbrl_il.randomness import Rng
+from mbrl_il.regret.chain import LOSSES, Chain, regret_chain, theorem_c1
+from mbrl_il.regret.rows import Row, Tracker, finite, labelled
+from mbrl_il.regret.visits import action_probabilities, exploratory_distribution
+from mbrl_il.tabular import FiniteMDP
+from mbrl_il.trainer import Round
+
+_TOLERANCE = 1e-10
+_SOLVED = 0.05  # a regret within this share of |J*| has no bottleneck
+_OPTIMAL = 1e-5  # a policy that loses less than this share of the largest reward needs no solver
+_HINDSIGHT_ROUNDS = 16
+
+
+class ExactTracker(Tracker):
+    """Scores what each round played, and says what holds back the policy that it learned.
+
+    Args:
+        real: The true MDP, numbered as `Codec.index` numbers the problem's states and actions.
+    """
+
+    transient = (
+        "_real",
+        "_counts",
+        "_counted",
+        "_tabulated",
+        "_optimal_occupancy",
+        "_return_range",
+    )
+
+    def __init__(self, problem: Problem, real: FiniteMDP) -> None:
+        expected = problem.observations.count, problem.actions.count, problem.gamma
+        if (real.states, real.actions, real.gamma) != expected:
+            raise InputError(
+                f"{real} does not match the problem's states, actions and γ {expected}."
+            )
+        self.problem, self._real = problem, real
+        self.rounds = 0
+        self.sums = np.zeros(3 + len(LOSSES))  # regret, planner term, e_r, then each loss
+        self.maxima = np.zeros(3)  # c, the factor that it implies, and C
+        self.stride = 1  # ρ and V are kept for evenly spaced rounds, to score models in hindsight
+        self.past_sampled: list[np.ndarray] = []
+        self.past_values: list[np.ndarray] = []
+        self._counts, self._counted = CountTable(problem), 0
+        self._tabulated: tuple[Model, FiniteMDP] | None = None
+
+    @torch.no_grad()
+    def observe(self, round: Round, data: Dataset, rng: Rng) -> Row:
+        exploratory, share = exploratory_distribution(round, self._real, self.problem)
+        chain = regret_chain(
+            self._real,
+            self._table(round.played_model),
+            action_probabilities(round.played_plan.policy, self.problem),
+            exploratory,
+            share=share,
+            known_rewards=self.problem.reward is not None,
+            optimal_occupancy=self._optimal_occupancy,
+        )
+        row = self._learned(round, data) | self._theorem(chain, round.model)
+        for name, link in chain.links.items():
+            row |= labelled(f"chain/{name}", chain.planner + link, self._return_range)
+        return row | {
+            "chain/planner": chain.planner,
+            "chain/loss": chain.losses["absolute"],
+            "chain/c": finite(chain.coverage),
+            "chain/C": chain.value_scale,
+        }
+
+    def _theorem(self, chain: Chain, newest: Model) -> Row:
+        self.rounds += 1
+        self.sums += [chain.regret, chain.planner, chain.reward_error, *chain.losses.values()]
+        self.maxima = np.maximum(self.maxima, [chain.coverage, chain.factor, chain.value_scale])
+        regret, planner, reward_error, *losses = (self.sums / self.rounds).tolist()
+        coverage, factor, value_scale = self.maxima.tolist()
+        full = type(newest) is CountTable or getattr(newest, "full_table", False)
+        best_loss = 0.0 if full else self._hindsight_loss(chain, self._table(newest))
+        row: Row = {
+            "regret/instant": chain.regret,
+            "regret/mean": regret,
+            "regret/cumulative": float(self.sums[0]),
+            "regret/planner": planner,
+            "regret/c": finite(coverage),
+            "regret/c_status": "finite" if np.isfinite(coverage) else "infinite",
+            "regret/C": value_scale,
+            "regret/eps_model": best_loss,
+            "regret/eps_model_status": "exact" if full else "estimated",
+            "regret/eps_regret": losses[0] - best_loss,
+        }
+        for loss, epsilon in zip(LOSSES, losses, strict=True):
+            bound = theorem_c1(
+                loss,
+                planner=planner,
+                factor=factor,
+                horizon=self._real.horizon,
+                epsilon=epsilon,
+                reward_error=reward_error,
+                value_scale=value_scale,
+            )
+            key = "regret/bound" if loss == "absolute" else f"regret/bound_{loss}"
+            row |= labelled(key, bound, self._return_range)
+        return row
+
+    def _hindsight_loss(self, chain: Chain, newest: FiniteMDP) -> float:
+        """The newest model has seen all the data, so it stands in for the best fixed one."""
+        if (self.rounds - 1) % self.stride == 0:
+            self.past_sampled.append(chain.sampled.astype(np.float32))
+            self.past_values.append(chain.values)
+        if len(self.past_values) > _HINDSIGHT_ROUNDS:
+            self.past_sampled, self.past_values = self.past_sampled[::2], self.past_values[::2]
+            self.stride *= 2
+        losses = [
+            (sampled * np.abs(self._real.backup(values) - newest.backup(values))).sum()
+            for sampled, values in zip(self.past_sampled, self.past_values, strict=True)
+        ]
+        return float(np.mean(losses))
+
+    def _learned(self, round: Round, data: Dataset) -> Row:
+        """Replace the planner by an exact one, then the model by the data's own frequencies.
+
+        What each change gains is that part's fault. Only more or other data can gain the rest.
+        """
+        real, model, problem = self._real, self._table(round.model), self.problem
+        chosen = round.plan.policy.act(problem.observations.all_rows())
+        policy = problem.actions.index(chosen).numpy(force=True)
+        values, visits = model.values(policy), real.horizon * real.occupancy(policy)
+        achieved, imagined = float((visits * real.rewards).sum()), float(real.start @ values)
+        reward_gap = float((visits * (real.rewards - model.rewards)).sum())
+
+        planned = achieved
+        if (model.backup(values).max(1) - values).max() > _OPTIMAL * np.abs(model.rewards).max():
+            planned = real.expected_return(model.solve().policy)
+        counted = planned
+        self._counts, self._counted = self._counts.added(data.all()[self._counted :]), len(data)
+        if not _same_counts(round.model, self._counts):
+            counts = FiniteMDP.from_model(self._counts, problem)
+            counted = real.expected_return(counts.solve().policy)
+
+        optimal = real.horizon * float((self._optimal_occupancy * real.rewards).sum())
+        parts = {
+            "planner": planned - achieved,
+            "model": counted - planned,
+            "exploration": optimal - counted,
+        }
+        solved = optimal - achieved <= _SOLVED * min(abs(optimal), self._return_range) + 1e-9
+        return {f"regret/from_{name}": part for name, part in parts.items()} | {
+            "bottleneck": "none" if solved else max(parts, key=parts.__getitem__),
+            "regret/learned": optimal - achieved,
+            "return/optimal": optimal,
+            "return/real": achieved,
+            "return/imagined": imagined,
+            "return/reward_gap": reward_gap,
+            "return/dynamics_gap": achieved - imagined - reward_gap,
+        }
+
+    def _table(self, model: Model) -> FiniteMDP:
+        """One round's learned model is the next round's played one, so it is tabulated once."""
+        if self._tabulated is None or self._tabulated[0] is not model:
+            self._tabulated = model, FiniteMDP.from_model(model, self.problem)
+        return self._tabulated[1]
+
+    @cached_property
+    def _optimal_occupancy(self) -> np.ndarray:
+        return self._real.occupancy(self._real.solve(_TOLERANCE).policy)
+
+    @cached_property
+    def _return_range(self) -> float:
+        """The regret of the worst policy: a bound that reaches it says nothing."""
+        real = self._real
+        costs = replace(real.outcomes, reward=-real.outcomes.reward)
+        worst = -FiniteMDP.from_outcomes(costs, real.gamma, real.start).solve().optimal_return
+        return real.horizon * float((self._optimal_occupancy * real.rewards).sum()) - worst
+
+
+def _same_counts(model: Model, counts: CountTable) -> bool:
+    return type(model) is CountTable and all(
+        torch.equal(getattr(model, name), getattr(counts, name))
+        for name in ("keys", "counts", "reward_sums")
+    )

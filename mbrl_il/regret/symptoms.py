@@ -1,0 +1,177 @@
+"""What holds a run back, judged from its data and its model alone."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mbrl_il.advantage import expected_return, observed_return
+from mbrl_il.core import Model, Plan, Problem
+from mbrl_il.data import Dataset, Transitions
+from mbrl_il.randomness import Rng, integers
+from mbrl_il.regret.estimators import imagined_return
+from mbrl_il.regret.intervals import independent_mean
+from mbrl_il.regret.rows import Row, Tracker, finite
+from mbrl_il.regret.tally import Tally
+from mbrl_il.trainer import Round
+
+_SERIOUS = 0.3  # the share at which a symptom names the bottleneck
+_ROWS, _MIN_ROWS, _NEIGHBOURS = 384, 16, 4
+_STARTS, _CANDIDATES, _STEPS, _HOLD = 16, 16, 12, 4  # of the search for better actions
+_MAX_SOLVED_PAIRS = 50_000
+_GROWTH, _MIN_GROWTH = 1.5, 100  # of the data, between checks of a planner that passed
+
+
+class Symptoms(Tracker):
+    """Three shares from 0 to 1, one for each suspect. They are evidence, not bounds."""
+
+    transient = ("_tally",)
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.shortfall, self.next_check = problem, 0.0, 0
+        self.lowest_reward, self.highest_reward, self.ended = 0.0, 0.0, False
+        self._tally = Tally(problem) if 0 < problem.pairs <= _MAX_SOLVED_PAIRS else None
+
+    @torch.no_grad()
+    def observe(self, round: Round, data: Dataset, rng: Rng) -> Row:
+        rows = _distinct_rows(data.all(), rng)
+        if len(data) >= self.next_check or self.shortfall >= _SERIOUS:
+            self.shortfall = self._planner_shortfall(round.model, round.plan, rows, rng)
+            self.next_check = max(math.ceil(_GROWTH * len(data)), len(data) + _MIN_GROWTH)
+        blind = self._no_reward_signal(round.batch, len(round.batch) == len(data))
+        # In this order, because a wrong model also misleads the other two measures.
+        shares = {
+            "model": self._model_misfit(round, rows, rng),
+            "planner": self.shortfall,
+            "exploration": max(float(blind), self._untried(data), self._novelty(round, rng)),
+        }
+        serious = (name for name, share in shares.items() if share >= _SERIOUS)
+        return {
+            "bottleneck": "exploration" if blind else next(serious, "none"),
+            "estimate/model_misfit": finite(shares["model"]),
+            "estimate/planner_shortfall": finite(shares["planner"]),
+            "estimate/unexplored": finite(shares["exploration"]),
+        }
+
+    def _model_misfit(self, round: Round, rows: Transitions, rng: Rng) -> float:
+        """The share of the predictable change in value that the model misses on its own data.
+
+        Noise is independent between steps and misfit is not, so the product of the errors of
+        neighbouring steps measures misfit alone.
+        """
+        if len(rows) < _MIN_ROWS:
+            return 0.0
+        change, (error,), floor = self._change_and_errors(rows, round.plan, [round.model], rng)
+        neighbours = self._distances(rows).topk(_NEIGHBOURS, largest=False).indices
+        misfit = independent_mean(error * error[neighbours].mean(1)).low
+        return _share(misfit, float((change * change[neighbours].mean(1)).mean()), floor)
+
+    def _novelty(self, round: Round, rng: Rng) -> float:
+        """The share of the new batch's change in value that the model learned only from it."""
+        rows = _distinct_rows(round.batch, rng)
+        if len(rows) < _MIN_ROWS:
+            return 0.0
+        models = [round.played_model, round.model]
+        change, (before, after), floor = self._change_and_errors(rows, round.plan, models, rng)
+        gained = independent_mean(before.square() - after.square()).low
+        return _share(gained, float(change.square().mean()), floor)
+
+    def _change_and_errors(
+        self, rows: Transitions, plan: Plan, models: list[Model], rng: Rng
+    ) -> tuple[Tensor, list[Tensor], float]:
+        """r + γV(s′) - V(s) about its mean, each model's error in it, and a negligible square."""
+        gamma = self.problem.gamma
+        observed = observed_return(rows, plan.value, gamma)
+        change = observed - plan.value(rows.obs)
+        errors = [
+            observed - expected_return(model.predict(rows.obs, rows.action, rng), plan.value, gamma)
+            for model in models
+        ]
+        return change - change.mean(), errors, _negligible(observed) ** 2
+
+    def _distances(self, rows: Transitions) -> Tensor:
+        """Between pairs, squared and in standard units; infinite from a row to itself."""
+        distances = torch.diag(rows.reward.new_full((len(rows),), math.inf))
+        codecs = self.problem.observations, self.problem.actions
+        for codec, part in zip(codecs, (rows.obs, rows.action), strict=True):
+            for column in codec.categorical:
+                distances += 2 * (part[:, column, None] != part[:, column])
+            if codec.continuous:
+                deviation, mean = torch.std_mean(part[:, codec.continuous], dim=0)
+                standard = (part[:, codec.continuous] - mean) / deviation.clamp(min=1e-30)
+                distances += torch.cdist(standard, standard).square()
+        return distances
+
+    def _planner_shortfall(self, model: Model, plan: Plan, rows: Transitions, rng: Rng) -> float:
+        """Where the policy's return in the model lies between the best found (0) and random (1)."""
+        if self._tally:
+            once, again = (model.predict(rows.obs, rows.action, rng) for _ in range(2))
+            if torch.equal(once.next_obs, again.next_obs):  # a table, not a few draws
+                return self._solved_shortfall(model, plan, rows.obs)
+        starts = rows.obs[integers(len(rows), (_STARTS,), rng)]
+
+        def score(act: Callable[[Tensor], Tensor], obs: Tensor) -> Tensor:
+            gamma = self.problem.gamma
+            return imagined_return(model, act, obs, gamma, rng, steps=_STEPS, value=plan.value)
+
+        def follow(actions: Tensor, obs: Tensor) -> Tensor:
+            held = iter(actions.repeat_interleave(_HOLD, 0))
+            return score(lambda _: next(held), obs)
+
+        actions = self.problem.actions.sample((_STEPS // _HOLD, _CANDIDATES, _STARTS), rng)
+        tried = follow(actions.flatten(1, 2), starts.repeat(_CANDIDATES, 1)).reshape(-1, _STARTS)
+        # The winners run again, or luck in a noisy model would count as skill.
+        best = follow(actions[:, tried.argmax(0), torch.arange(_STARTS)], starts)
+        gain = independent_mean(best - score(plan.policy.act, starts))
+        if gain.low <= 0:
+            return 0.0
+        return _share(gain.mean, float((best - tried.mean(0)).mean()), _negligible(best))
+
+    def _solved_shortfall(self, model: Model, plan: Plan, obs: Tensor) -> float:
+        from mbrl_il.tabular import FiniteMDP  # SciPy loads only for finite problems
+
+        states, actions = self.problem.observations, self.problem.actions
+        mdp, visited = (
+            FiniteMDP.from_model(model, self.problem),
+            states.index(obs).numpy(force=True),
+        )
+        chosen = actions.index(plan.policy.act(states.all_rows())).numpy(force=True)
+        uniform = np.full(mdp.rewards.shape, 1 / mdp.actions)
+        best, own, random = (
+            torch.from_numpy(mdp.values(policy)[visited])
+            for policy in (mdp.solve().policy, chosen, uniform)
+        )
+        return _share(float((best - own).mean()), float((best - random).mean()), _negligible(best))
+
+    def _no_reward_signal(self, batch: Transitions, first: bool) -> bool:
+        """Whether every policy would have earned the same, for all that the data shows."""
+        low, high = map(float, batch.reward.aminmax())
+        self.lowest_reward = low if first else min(low, self.lowest_reward)
+        self.highest_reward = high if first else max(high, self.highest_reward)
+        self.ended = self.ended or bool(batch.terminated.any())
+        return self.lowest_reward == self.highest_reward and (high == 0 or not self.ended)
+
+    def _untried(self, data: Dataset) -> float:
+        """The share of actions never tried, in the states reached so far."""
+        if not self._tally:
+            return 0.0
+        tally, problem = self._tally, self.problem
+        tally.catch_up(data)
+        reached = np.union1d(tally.pair // problem.actions.count, tally.successor)
+        states = (reached < problem.observations.count).sum()
+        return 1 - len(np.unique(tally.pair)) / (states * problem.actions.count)
+
+
+def _distinct_rows(rows: Transitions, rng: Rng) -> Transitions:
+    return rows if len(rows) <= _ROWS else rows[integers(len(rows), (_ROWS,), rng).unique()]
+
+
+def _negligible(returns: Tensor) -> float:
+    return 1e-4 * float(returns.abs().max())
+
+
+def _share(part: float, whole: float, negligible: float) -> float:
+    """part / whole, kept within 0 to 1."""
+    return part / max(whole, part) if part > negligible else 0.0

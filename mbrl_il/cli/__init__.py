@@ -15,6 +15,7 @@ from mbrl_il.errors import MbrlError
 
 COMMANDS = {
     "train": "learn a policy from few real steps",
+    "solve": "compute the optimal policy of an env that has a table",
 }
 
 _EPILOG = """\

@@ -107,7 +107,9 @@ def _reaches_env(nodes: list[ast.AST]) -> bool:
     """Whether this code could set the env's state: directly, or by handing `self` on."""
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     owners = {node.value for node in attributes}
-    called = {node.func for node in nodes if isinstance(node, ast.Call)}
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    owners |= {call.args[0] for call in calls if ast.unparse(call) == "type(self)"}
+    called = {call.func for call in calls}
     for node in attributes:
         own_method = node in called and ast.unparse(node.value) == "self"
         if own_method or node.attr in ("env", "unwrapped", "s", "P"):

@@ -19,8 +19,14 @@ if TYPE_CHECKING:
     from mbrl_il.data import Dataset as Dataset
     from mbrl_il.data import Transitions as Transitions
     from mbrl_il.errors import MbrlError as MbrlError
+    from mbrl_il.learners.oracle import Oracle as Oracle
+    from mbrl_il.learners.oracle import OracleLearner as OracleLearner
+    from mbrl_il.losses import ModelLoss as ModelLoss
+    from mbrl_il.models.trainable import TrainableModel as TrainableModel
     from mbrl_il.runs.agent import Agent as Agent
     from mbrl_il.runs.run import Run as Run
+    from mbrl_il.runs.saved_agent import load as load
+    from mbrl_il.runs.training import resume as resume
     from mbrl_il.runs.training import train as train
     from mbrl_il.tabular import FiniteMDP as FiniteMDP
 
@@ -30,9 +36,13 @@ _EXPORTS = {
     "Problem",
     "data": "Dataset Transitions",
     "errors": "MbrlError",
+    "learners.oracle": "Oracle OracleLearner",
+    "losses": "ModelLoss",
+    "models.trainable": "TrainableModel",
     "runs.agent": "Agent",
     "runs.run": "Run",
-    "runs.training": "train",
+    "runs.saved_agent": "load",
+    "runs.training": "resume train",
     "tabular": "FiniteMDP",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -54,6 +54,10 @@ class Problem:
         """The number of state-action pairs; 0 unless both spaces are finite."""
         return self.observations.count * self.actions.count
 
+    def pair_index(self, obs: Tensor, action: Tensor) -> Tensor:
+        """Each pair's number, from 0 to `pairs` - 1. Finite spaces only."""
+        return self.observations.index(obs) * self.actions.count + self.actions.index(action)
+
 
 @dataclass(frozen=True)
 class Outcomes:

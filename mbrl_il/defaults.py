@@ -14,14 +14,22 @@ if TYPE_CHECKING:  # `--help` lists the names, and must not wait for torch
 NAMES: dict[str, dict[str, str]] = {
     "model": {
         "ensemble": "mbrl_il.models.ensemble.Ensemble",
+        "table": "mbrl_il.models.learned_table.FullTable",
+        "low-rank": "mbrl_il.models.learned_table.LowRankTable",
+        "mixture": "mbrl_il.simulators.mixture.SimulatorMixture",
     },
     "loss": {
         "advantage": "mbrl_il.losses.AdvantageSurrogate",
         "likelihood": "mbrl_il.losses.Likelihood",
+        "l1": "mbrl_il.losses.L1",
+        "squared-advantage": "mbrl_il.losses.SquaredAdvantage",
+        "first-order": "mbrl_il.losses.FirstOrderAdvantage",
     },
     "learner": {
         "counts": "mbrl_il.learners.counts.CountLearner",
         "leader": "mbrl_il.learners.leader.FollowTheLeader",
+        "ogd": "mbrl_il.learners.descent.OnlineGradientDescent",
+        "eg": "mbrl_il.learners.exponentiated.ExponentiatedGradient",
     },
     "planner": {
         "vi": "mbrl_il.planners.value_iteration.ValueIteration",

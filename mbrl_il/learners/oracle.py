@@ -1,7 +1,7 @@
 """The paper's first-order oracle, and the base of the learners that consult it."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -53,10 +53,18 @@ class Oracle:
         end, size = len(self.rows), size or self.fresh
         return [self.rows[first : first + size] for first in range(end - self.fresh, end, size)]
 
-    def gradients(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
-        """Of `loss`, with 0 in place of anything that is not finite."""
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        return [gradient.nan_to_num(0, 0, 0) for gradient in gradients]
+    def one_pass(
+        self, size: int | None, parameters: list[Tensor], step: Callable[[list[Tensor]], None]
+    ) -> Metrics:
+        """Call `step` with the gradients of each of the `newest` batches in turn."""
+        total = 0.0
+        for batch in self.newest(size):
+            loss = self(batch)
+            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+            with torch.no_grad():
+                step([gradient.nan_to_num(0, 0, 0) for gradient in gradients])
+            total += loss.item() * len(batch)
+        return {"online_loss": total / self.fresh}
 
     def _value(self, rows: Transitions) -> Value:
         if len(self.values) == 1:

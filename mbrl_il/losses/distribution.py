@@ -65,9 +65,8 @@ class L1(ModelLoss):
 
     def note(self, rows: Transitions, value: Value) -> Tensor:
         """The outcomes seen at each row's pair, and their frequencies: [B, 2, most outcomes]."""
-        states, actions = self.problem.observations, self.problem.actions
-        pair = states.index(rows.obs) * actions.count + actions.index(rows.action)
-        pair = pair.unique(return_inverse=True)[1]
+        states = self.problem.observations
+        pair = self.problem.pair_index(rows.obs, rows.action).unique(return_inverse=True)[1]
         outcome = 2 * states.index(rows.next_obs) + rows.terminated
         keys, entry = (pair * 2 * states.count + outcome).unique(return_inverse=True)
         key_pair = keys // (2 * states.count)
@@ -80,9 +79,10 @@ class L1(ModelLoss):
 
     def score(self, prediction: Prediction, note: Tensor, value: Value) -> Tensor:
         if len(prediction.draws) > 1:
+            name = type(prediction.model).__name__
             raise InputError(
-                f"The L1 loss needs a table of probabilities, but {type(prediction.model).__name__} "
-                "draws its outcomes. Use the model 'table' or 'low-rank', or another loss."
+                f"The L1 loss needs a table of probabilities, but {name} draws "
+                "its outcomes. Use the model 'table' or 'low-rank', or another loss."
             )
         (outcomes,), (seen, frequency) = prediction.draws, note.unbind(1)
         next_state = self.problem.observations.index(outcomes.next_obs)

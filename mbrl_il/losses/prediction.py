@@ -17,8 +17,9 @@ class Prediction:
 
     def __init__(self, problem: Problem, model: Model, batch: Transitions, rng: Rng) -> None:
         self.problem, self.model, self.batch, self.rng = problem, model, batch, rng
-        dense = isinstance(model, DensityModel)
-        self.forecast = model.forecast(batch.obs, batch.action) if dense else None  # type: ignore[attr-defined]
+        self.forecast = (
+            model.forecast(batch.obs, batch.action) if isinstance(model, DensityModel) else None
+        )
 
     @cached_property
     def draws(self) -> tuple[Outcomes, ...]:
@@ -41,7 +42,7 @@ class Prediction:
         return (means[0] * means[-1]).sum(1) * members
 
     def squared_errors(self, gain: Tensor) -> Tensor:
-        """(gain × (model's mean − real))², for each continuous column and the reward: [B, C + 1]."""
+        """(gain × the mean's error)², for each continuous column and the reward: [B, C + 1]."""
         if self.forecast:
             return (self.forecast.mean_errors(self.batch) * gain).square().mean(0)
         real = _numbers(self.problem, self.batch.next_obs, self.batch.reward)[:, None]

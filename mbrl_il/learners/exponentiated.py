@@ -1,0 +1,73 @@
+"""Exponentiated gradient (Kivinen and Warmuth, 1997), for models made of distributions."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mbrl_il.core import Loss, Metrics, Problem
+from mbrl_il.errors import InputError
+from mbrl_il.learners.oracle import Oracle, OracleLearner, require_positive
+from mbrl_il.models.learned_table import FullTable
+from mbrl_il.models.simplex import LOGIT_GAIN, Simplex
+from mbrl_il.models.trainable import TrainableModel
+
+_LOWEST_LOGIT = -20.0  # so that every choice keeps a gradient, and can come back
+
+
+class ExponentiatedGradient(OracleLearner):
+    """Multiplies each probability by exp(−η × its gradient), once for each new batch.
+
+    On the t-th step of a distribution over K choices, η = `rate` √(ln K / t) / G, where G is the
+    largest mean deviation of its gradient so far.
+
+    Args:
+        model: A `FullTable` (the default), a `LowRankTable`, a `Mixture`, or any other model
+            whose parameters are all in `Simplex` modules.
+        loss: By default the likelihood plus the advantage surrogate.
+        batch_size: Rows a step. With None, a round is one step, as in the paper.
+        rate: A factor on η.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        *,
+        model: TrainableModel | None = None,
+        loss: Loss | None = None,
+        batch_size: int | None = 8,
+        rate: float = 1.0,
+    ) -> None:
+        super().__init__(problem, model=FullTable(problem) if model is None else model, loss=loss)
+        require_positive(batch_size=batch_size, rate=rate)
+        simplices = {
+            id(part.weight) for part in self.network.modules() if isinstance(part, Simplex)
+        }
+        if not simplices.issuperset(map(id, self.parameters)):
+            raise InputError(
+                f"Exponentiated gradient moves probabilities, but {type(self.network).__name__} has "
+                "other parameters. Use the model 'table', 'low-rank' or 'mixture', or the learner "
+                "'ogd'."
+            )
+        self.batch_size, self.rate = batch_size, rate
+        self.steps = [tensor.new_zeros(len(tensor), 1) for tensor in self.parameters]
+        self.largest = [torch.zeros_like(steps) for steps in self.steps]
+
+    def learn(self, oracle: Oracle) -> Metrics:
+        return oracle.one_pass(self.batch_size, self.parameters, self._step)
+
+    def _step(self, gradients: list[Tensor]) -> None:
+        parts = self.parameters, gradients, self.steps, self.largest
+        for weight, gradient, steps, largest in zip(*parts, strict=True):
+            rows = gradient.any(-1).nonzero()[:, 0]
+            logits = (LOGIT_GAIN * weight[rows]).log_softmax(-1)
+            # The gradient in the logits is p × (g − E g), where g is that in the probabilities.
+            pull = gradient[rows] / LOGIT_GAIN
+            steps[rows] += 1
+            largest[rows] = largest[rows].maximum(pull.abs().sum(-1, keepdim=True))
+            size = self.rate * (math.log(weight.shape[1]) / steps[rows]).sqrt()
+            exponent = -size * (pull / largest[rows] / logits.exp()).nan_to_num(0)
+            # The likelihood's gradient is 1/p. Past an exponent of 1 the factor grows linearly,
+            # or one rare outcome would take all the probability.
+            exponent = torch.where(exponent > 1, 1 + exponent.log(), exponent)
+            weight[rows] = (logits + exponent).log_softmax(-1).clamp(min=_LOWEST_LOGIT) / LOGIT_GAIN

@@ -1,0 +1,18 @@
+"""Learnable probability distributions."""
+
+import torch
+from torch import Tensor, nn
+
+# Logits must move further than a network's weights do; with this, one learning rate suits both.
+LOGIT_GAIN = 10.0
+
+
+class Simplex(nn.Module):
+    """`rows` distributions over `size` choices. They start uniform, up to `noise` in the logits."""
+
+    def __init__(self, rows: int, size: int, *, noise: float = 0.0) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(rows, size) * noise / LOGIT_GAIN)
+
+    def forward(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        return (LOGIT_GAIN * self.weight[rows]).softmax(-1)

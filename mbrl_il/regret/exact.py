@@ -9,6 +9,7 @@ import torch
 from mbrl_il.core import Model, Problem
 from mbrl_il.data import Dataset
 from mbrl_il.errors import InputError
+from mbrl_il.models.learned_table import FullTable
 from mbrl_il.models.table import CountTable
 from mbrl_il.randomness import Rng
 from mbrl_il.regret.chain import LOSSES, Chain, regret_chain, theorem_c1
@@ -83,7 +84,7 @@ class ExactTracker(Tracker):
         self.maxima = np.maximum(self.maxima, [chain.coverage, chain.factor, chain.value_scale])
         regret, planner, reward_error, *losses = (self.sums / self.rounds).tolist()
         coverage, factor, value_scale = self.maxima.tolist()
-        full = type(newest) is CountTable or getattr(newest, "full_table", False)
+        full = isinstance(newest, CountTable | FullTable)
         best_loss = 0.0 if full else self._hindsight_loss(chain, self._table(newest))
         row: Row = {
             "regret/instant": chain.regret,

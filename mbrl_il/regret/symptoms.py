@@ -17,11 +17,13 @@ from mbrl_il.regret.rows import Row, Tracker, finite
 from mbrl_il.regret.tally import Tally
 from mbrl_il.trainer import Round
 
-_SERIOUS = 0.3  # the share at which a symptom names the bottleneck
+_SERIOUS = 0.25  # the share above which a symptom names the bottleneck
 _ROWS, _MIN_ROWS, _NEIGHBOURS = 384, 16, 4
 _STARTS, _CANDIDATES, _STEPS, _HOLD = 16, 16, 12, 4  # of the search for better actions
 _MAX_SOLVED_PAIRS = 50_000
-_GROWTH, _MIN_GROWTH = 1.5, 100  # of the data, between checks of a planner that passed
+_GROWTH = 1.05  # of the data between measurements, which matters where rounds are short and cheap
+_PLANNER_GROWTH = 1.5  # between checks of a planner that passed
+_SMOOTHING = 0.25  # the newest measurement's weight, so that one odd round names no bottleneck
 
 
 class Symptoms(Tracker):
@@ -30,30 +32,40 @@ class Symptoms(Tracker):
     transient = ("_tally",)
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.shortfall, self.next_check = problem, 0.0, 0
+        self.problem = problem
+        self.misfit, self.shortfall, self.novelty, self.untried = 0.0, 0.0, 0.0, 0.0
+        self.measured_at, self.planner_checked_at = 0, 0  # sizes of the data
         self.lowest_reward, self.highest_reward, self.ended = 0.0, 0.0, False
         self._tally = Tally(problem) if 0 < problem.pairs <= _MAX_SOLVED_PAIRS else None
 
     @torch.no_grad()
     def observe(self, round: Round, data: Dataset, rng: Rng) -> Row:
-        rows = _distinct_rows(data.all(), rng)
-        if len(data) >= self.next_check or self.shortfall >= _SERIOUS:
-            self.shortfall = self._planner_shortfall(round.model, round.plan, rows, rng)
-            self.next_check = max(math.ceil(_GROWTH * len(data)), len(data) + _MIN_GROWTH)
         blind = self._no_reward_signal(round.batch, len(round.batch) == len(data))
+        if len(data) >= _GROWTH * self.measured_at:
+            self._measure(round, data, rng)
         # In this order, because a wrong model also misleads the other two measures.
         shares = {
-            "model": self._model_misfit(round, rows, rng),
+            "model": self.misfit,
             "planner": self.shortfall,
-            "exploration": max(float(blind), self._untried(data), self._novelty(round, rng)),
+            "exploration": max(float(blind), self.untried, self.novelty),
         }
-        serious = (name for name, share in shares.items() if share >= _SERIOUS)
+        serious = (name for name, share in shares.items() if share > _SERIOUS)
         return {
             "bottleneck": "exploration" if blind else next(serious, "none"),
             "estimate/model_misfit": finite(shares["model"]),
             "estimate/planner_shortfall": finite(shares["planner"]),
             "estimate/unexplored": finite(shares["exploration"]),
         }
+
+    def _measure(self, round: Round, data: Dataset, rng: Rng) -> None:
+        rows, size = _distinct_rows(data.all(), rng), len(data)
+        weight = _SMOOTHING if self.measured_at else 1.0
+        self.misfit += weight * (self._model_misfit(round, rows, rng) - self.misfit)
+        self.novelty += _SMOOTHING * (self._novelty(round, rng) - self.novelty)
+        self.untried, self.measured_at = self._untried(data), size
+        if size >= _PLANNER_GROWTH * self.planner_checked_at or self.shortfall > _SERIOUS:
+            self.shortfall = self._planner_shortfall(round.model, round.plan, rows, rng)
+            self.planner_checked_at = size
 
     def _model_misfit(self, round: Round, rows: Transitions, rng: Rng) -> float:
         """The share of the predictable change in value that the model misses on its own data.

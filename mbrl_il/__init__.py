@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from mbrl_il.runs.saved_agent import load as load
     from mbrl_il.runs.training import resume as resume
     from mbrl_il.runs.training import train as train
+    from mbrl_il.simulators import rank as rank
     from mbrl_il.tabular import FiniteMDP as FiniteMDP
 
 # Names load on first use, so that `import mbrl_il` and `--help` do not wait for torch.
@@ -43,6 +44,7 @@ _EXPORTS = {
     "runs.run": "Run",
     "runs.saved_agent": "load",
     "runs.training": "resume train",
+    "simulators": "rank",
     "tabular": "FiniteMDP",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from mbrl_il.randomness import Rng, integers
 
-_SCALARS = ("reward", "terminated", "weight", "truncated", "step", "exploratory")
-_COLUMNS = ("obs", "action", "next_obs", *_SCALARS)
+SCALAR_COLUMNS = ("reward", "terminated", "weight", "truncated", "step", "exploratory")
+_COLUMNS = ("obs", "action", "next_obs", *SCALAR_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class Transitions:
     @staticmethod
     def from_matrix(matrix: Tensor, obs_width: int) -> "Transitions":
         """The inverse of `to_matrix`."""
-        action_width = matrix.shape[1] - 2 * obs_width - len(_SCALARS)
+        action_width = matrix.shape[1] - 2 * obs_width - len(SCALAR_COLUMNS)
         obs, action, next_obs, scalars = matrix.split(
-            [obs_width, action_width, obs_width, len(_SCALARS)], dim=1
+            [obs_width, action_width, obs_width, len(SCALAR_COLUMNS)], dim=1
         )
         reward, terminated, weight, truncated, step, exploratory = scalars.unbind(1)
         flags = truncated > 0, step.long(), exploratory > 0

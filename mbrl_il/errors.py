@@ -15,3 +15,7 @@ class EnvError(MbrlError, RuntimeError):
 
 class ModelError(MbrlError, RuntimeError):
     """A model's predictions are not finite, or diverge."""
+
+
+class StorageError(MbrlError, RuntimeError):
+    """A run's file cannot be written, or is damaged."""

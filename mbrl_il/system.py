@@ -91,6 +91,10 @@ class System:
         self.steps += len(batch)
         self._keep(batch.to_matrix().numpy(force=True))
 
+    @property
+    def untaken(self) -> bool:
+        return bool(self._rows)
+
     def take(self) -> Transitions:
         """The steps since the last call."""
         matrix, self._rows = torch.from_numpy(np.concatenate(self._rows)), []

@@ -4,12 +4,20 @@ Each round collects real steps, fits the model to all of them, and plans in it.
 The run folder keeps the data, the log, the best agent and report.html."""
 
 import argparse
+import itertools
+import re
+import time
 from dataclasses import fields
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from mbrl_il import defaults
-from mbrl_il.runs.config import override, parse, read_config
+from mbrl_il.runs.config import expanded, parse, read_config
+from mbrl_il.runs.layout import REPORT
 from mbrl_il.runs.settings import SLOTS, Settings
+
+if TYPE_CHECKING:
+    from mbrl_il.runs.agent import Agent
 
 _EPILOG = """\
 A component is a short name or the import path of your own class, found from the working
@@ -42,28 +50,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         else:
             shown["help"] += "" if option.default is None else f" (default: {option.default})"
             parser.add_argument(flag, **shown)
-    # A component's own options are known only once it is imported, which checks them.
+    # A component's options are checked once it is imported. Sweep agents spell names as in Python.
     for flag in {word.partition("=")[0] for word in parser.get_default("words")}:
-        if flag.startswith(tuple(f"--{name}." for name in (*SLOTS, "kwargs"))):
+        if re.fullmatch(r"--(env|\w+[._][\w.]+)", flag):
             parser.add_argument(flag, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> None:
     options = _options(args)
-    Settings.checked({name: options[name] for name in options if name != "out"})
+    out = options.pop("out", None)
+    env = Settings.checked(options).env
+    out = _new_folder(str(env)) if out is None else Path(str(out))
 
     from mbrl_il.runs.training import train
 
-    options.pop("out", None)
-    agent = train(options.pop("env"), progress=True, **options)
-    print(agent)
+    summarise(train(out=out, progress=True, **options), out)
+
+
+def summarise(agent: "Agent", out: Path) -> None:
+    """Say what a finished run achieved, and where to look."""
+    from mbrl_il.runs.report.diagnosis import diagnose
+
+    last = agent.metrics[-1]
+    kept = "the last" if agent.score is None else f"round {agent.round}, return {agent.score:.4g}"
+    print(f"{last['real_steps']:,} real steps, and {last['eval_steps']:,} more in evaluation.")
+    print(f"Agent kept: {kept}. {diagnose(agent.metrics).sentence}")
+    print(f"Report: {out / REPORT}")
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
     given = {name: text for name, text in vars(args).items() if name not in ("run", "words")}
-    options = read_config(given.pop("config")) if "config" in given else {}
-    for name in sorted(given):  # so that a component is named before its options are set
-        text = given[name]
-        verbatim = name in ("env", "out", "logs", "wandb") or not isinstance(text, str)
-        options = override(options, name, text if verbatim else parse(text, f"--{name}"))
-    return options
+    config = read_config(given.pop("config")) if "config" in given else {}
+    for name, text in given.items():
+        if isinstance(text, str) and name not in ("env", "out", "logs", "wandb"):
+            given[name] = parse(text, f"--{name}")
+    return expanded(expanded({}, config), given)
+
+
+def _new_folder(env: str) -> Path:
+    stem = f"{re.sub(r'[^A-Za-z0-9._-]+', '-', env)}-{time.strftime('%Y%m%d-%H%M%S')}"
+    names = (Path("runs", f"{stem}-{copy}" if copy else stem) for copy in itertools.count())
+    return next(path for path in names if not path.exists())

@@ -10,8 +10,7 @@ from mbrl_il.core import Model, Policy, Problem, Value
 from mbrl_il.data import Dataset
 from mbrl_il.errors import InputError
 from mbrl_il.randomness import derive_rng
-
-Row = dict[str, Any]
+from mbrl_il.runs.metrics import Row
 
 
 @dataclass(eq=False, repr=False)

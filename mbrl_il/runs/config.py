@@ -1,5 +1,6 @@
 """Settings as YAML."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,21 @@ from typing import Any
 import yaml
 
 from mbrl_il.errors import InputError
-from mbrl_il.runs.settings import SLOTS
+from mbrl_il.runs import layout
+from mbrl_il.runs.imports import path_of
+from mbrl_il.runs.settings import SLOTS, UNWRITTEN, Settings
+
+_CHANGEABLE = (
+    "env",
+    "kwargs",
+    "steps",
+    "eval_episodes",
+    "eval_every",
+    "threads",
+    "device",
+    "wandb",
+    "certificate",
+)
 
 
 class _Loader(yaml.SafeLoader):
@@ -49,3 +64,62 @@ def override(config: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     if not rest.startswith(("init_args", "class_path")):
         rest = f"init_args.{rest}"
     return config | {name: override(spec, rest, value)}
+
+
+def expanded(config: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """`config` with all of `options` set, a component's name before its own options."""
+    for key in sorted(options):
+        config = override(config, key, options[key])
+    return config
+
+
+def resumed_config(folder: Path, changes: dict[str, Any]) -> dict[str, Any]:
+    """A run's config, with the changes that leave its data and checkpoint valid."""
+    config = read_config(folder / layout.CONFIG)
+    if (folder / layout.TRANSITIONS).exists() and _is_unwritten(config.get("logs")):
+        config["logs"] = layout.TRANSITIONS
+    changed = expanded(config, changes)
+    for name, value in changed.items():
+        fixed = name in config and name not in _CHANGEABLE and not _is_unwritten(config[name])
+        if fixed and _written(name, value) != config[name]:
+            raise InputError(
+                f"A resumed run keeps its {name} ({config[name]!r}). Start a new run with "
+                f"logs=mbrl_il.load({str(folder)!r}).data to change it and keep the data."
+            )
+    return changed
+
+
+def _is_unwritten(value: Any) -> bool:
+    return isinstance(value, dict) and UNWRITTEN in value
+
+
+def as_config(settings: Settings) -> dict[str, Any]:
+    """Plain data, from which `train` makes the same run unless it holds `UNWRITTEN`."""
+    return {name: _written(name, value) for name, value in settings.options().items()}
+
+
+def _written(name: str, value: Any) -> Any:
+    try:
+        return _plain(value, named=name in (*SLOTS, "env", "reward", "terminated"))
+    except TypeError:
+        return {UNWRITTEN: getattr(value, "__qualname__", type(value).__qualname__)}
+
+
+def config_text(settings: Settings) -> str:
+    return yaml.safe_dump(as_config(settings), sort_keys=False, allow_unicode=True)
+
+
+def _plain(value: Any, *, named: bool = False) -> Any:
+    """`named` says whether an import path here would be read back as the thing itself."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, dict):
+        components = (*SLOTS, "class_path")
+        return {_plain(key): _plain(value[key], named=key in components) for key in value}
+    if named and (path := path_of(value)):
+        return path
+    raise TypeError(value)

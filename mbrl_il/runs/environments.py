@@ -1,5 +1,7 @@
 """Turns what the user calls an env into a `gymnasium.Env`."""
 
+import json
+import zlib
 from typing import Any
 
 import gymnasium as gym
@@ -30,6 +32,14 @@ def make_env(env: Any, kwargs: dict[str, Any] | None = None) -> gym.Env:
         if not isinstance(getattr(made, name, None), gym.Space):
             raise InputError(f"The env {type(made.unwrapped).__name__} must set its {name}.")
     return made
+
+
+def fingerprint(env: gym.Env) -> int:
+    """Tells apart two draws of an env whose table is random, such as a lake with no map name."""
+    table = getattr(env.unwrapped, "P", None)
+    if not isinstance(table, dict):
+        return 0
+    return zlib.crc32(json.dumps(list(table.values()), default=float).encode())
 
 
 def _make(env: Any, kwargs: dict[str, Any]) -> Any:

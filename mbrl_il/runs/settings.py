@@ -8,6 +8,7 @@ from mbrl_il.errors import InputError
 from mbrl_il.runs.options import check_options
 
 SLOTS = ("learner", "model", "loss", "planner", "collector", "explorer")
+UNWRITTEN = "python_object"  # in a config, the key that stands for what YAML cannot hold
 _LEAST = {
     "steps": 0,
     "seed": 0,
@@ -16,7 +17,6 @@ _LEAST = {
     "episode_limit": 1,
     "threads": 1,
     "round_steps": 1,
-    "tolerance": 0,
 }
 
 
@@ -58,12 +58,15 @@ class Settings:
     logs: Any = _option(None, "FILE", "logged transitions to learn from before any real step")
     log_columns: dict | None = _option(None, "JSON", "maps our column names to those of the logs")
     track_regret: bool = _option(True, "", "log regret and model error each round")
-    tolerance: float | None = _option(
-        None, "R", "stop once the regret is certified to be below R (finite problems)"
+    certificate: Any = _option(
+        None,
+        "JSON",
+        "bound the regret from counts, and stop below a tolerance (finite problems), as in "
+        '\'{"reward_range": [0, 1], "tolerance": 0.1}\'',
     )
     device: str = _option("cpu", "NAME", "the torch device")
     threads: int = _option(1, "N", "torch threads while training")
-    wandb: str | None = _option(None, "PROJECT", "mirror the log to this wandb project")
+    wandb: str | bool | None = _option(None, "PROJECT", "mirror the log to this wandb project")
 
     @staticmethod
     def checked(options: Mapping[str, Any]) -> "Settings":
@@ -71,6 +74,12 @@ class Settings:
         settings = Settings(**check_options(Settings, options, "train"))
         if settings.env is None:
             raise InputError("Name an env: a Gymnasium id such as Pendulum-v1, or your own.")
+        for name, value in options.items():
+            if isinstance(value, dict) and UNWRITTEN in value:
+                raise InputError(
+                    f"The option {name} was a Python object ({value[UNWRITTEN]}), which a config "
+                    f"cannot hold. Give it again, as in mbrl_il.resume(folder, {name}=...)."
+                )
         for name, least in _LEAST.items():
             number = getattr(settings, name)
             if isinstance(number, int | float) and not number >= least:

@@ -1,6 +1,11 @@
-"""`train` and `resume`: a run from start to end, with a progress bar."""
+"""`train` and `resume`: a run to its end, with a progress bar."""
 
-from typing import Any
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
 
 from tqdm.auto import tqdm
 
@@ -8,25 +13,55 @@ from mbrl_il.runs.agent import Agent
 from mbrl_il.runs.run import Run
 
 
-def train(env: Any, *, progress: bool | None = None, **options: Any) -> Agent:
+def train(
+    env: Any, *, out: str | Path | None = None, progress: bool | None = None, **options: Any
+) -> Agent:
     """Learn a policy, and return the best one evaluated, or the last when evaluation is off.
 
     Args:
         env: A Gymnasium id, a `gymnasium.Env`, or a function that makes one.
+        out: A new folder for the data, log, checkpoint and report. By default nothing is written.
         progress: Whether to show a bar. By default, only in a terminal or a notebook.
-        options: `steps`, `seed`, `gamma`, `eval_episodes`, `planner` and the rest of `Settings`.
+        options: `steps`, `seed`, `gamma`, `eval_episodes`, `learner`, `loss`, `planner`,
+            `collector`, `reward`, `terminated`, `device` and the rest of `runs.settings.Settings`.
     """
-    return finish(Run(env, **options), progress)
+    return _finish(Run(env, out=out, **options), progress)
 
 
-def finish(run: Run, progress: bool | None) -> Agent:
-    """Take `run` to its end."""
+def resume(out: str | Path, *, progress: bool | None = None, **changes: Any) -> Agent:
+    """Continue the run in the folder `out`, or extend it to a new total of `steps`.
+
+    An option that was a Python object, such as an env instance or a lambda, must be given again.
+    """
+    return _finish(Run.resume(out, **changes), progress)
+
+
+def _finish(run: Run, progress: bool | None) -> Agent:
     hidden = None if progress is None else not progress
     total, done = run.settings.steps, run.system.steps
-    with tqdm(desc="real steps", total=total, initial=done, unit="step", disable=hidden) as bar:
-        for _, row in run:
+    bar = tqdm(desc="real steps", total=total, initial=done, unit="step", disable=hidden)
+    with _sigterm_as_exit(), bar, closing(iter(run)) as rounds:
+        for _, row in rounds:
             if "eval/return" in row:
                 scores = f"return {row['eval/return']:.4g}, best {run.agent.score:.4g}"
                 bar.set_postfix_str(scores, refresh=False)
             bar.update(run.system.steps - bar.n)
     return run.agent
+
+
+@contextmanager
+def _sigterm_as_exit() -> Iterator[None]:
+    """SIGTERM unwinds the run as Ctrl-C does, unless the program handles it itself."""
+
+    def stop(number: int, frame: object) -> NoReturn:
+        raise SystemExit(128 + number)
+
+    main = threading.current_thread() is threading.main_thread()
+    ours = main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if ours:
+        signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

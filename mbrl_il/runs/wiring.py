@@ -1,6 +1,7 @@
 """Builds the components from what the user names."""
 
 import inspect
+import json
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +12,7 @@ from mbrl_il.collectors.explorers import Given
 from mbrl_il.core import Collector, Explorer, Model, ModelLearner, Planner, Policy, Problem
 from mbrl_il.errors import InputError, MbrlError
 from mbrl_il.randomness import borrowed_globals, derive_rng
+from mbrl_il.regret import Tracker, default_trackers
 from mbrl_il.rules import apply_rules
 from mbrl_il.runs.imports import import_path
 from mbrl_il.runs.options import check_options, choices, keywords, takes_any_keyword
@@ -23,7 +25,9 @@ _CONTRACTS: dict[str, Any] = {
     "planner": Planner,
     "collector": Collector,
     "explorer": Explorer,
+    "certificate": Tracker,
 }
+_CERTIFICATE = "mbrl_il.regret.certificate.Certificate"
 _PARTS = {"learner": ("model", "loss"), "collector": ("explorer", "explore_share")}
 
 
@@ -48,7 +52,7 @@ def make_problem(settings: Settings, env: Any) -> Problem:
 def fill_defaults(settings: Settings, problem: Problem, budget: int) -> Settings:
     """Fix every choice that depends on the budget, so that an extended run keeps it."""
     names: dict[str, Any] = defaults.default_names(problem, budget)
-    if settings.model is not None or settings.loss is not None:
+    if settings.model is not None:
         names["learner"] = "leader"
     names["round_steps"] = "table" if defaults.uses_table(problem, budget) else "network"
     explorer = names.pop("explorer")
@@ -59,15 +63,26 @@ def fill_defaults(settings: Settings, problem: Problem, budget: int) -> Settings
     return filled
 
 
-def build_components(settings: Settings, problem: Problem) -> dict[str, Any]:
-    """The collector, the learner and the planner."""
+def build_components(settings: Settings, problem: Problem, env: Any) -> dict[str, Any]:
+    """The collector, the learner, the planner, and the trackers by name."""
     built = {}
     for slot in ("collector", "learner", "planner"):
         parts = {name: getattr(settings, name) for name in _PARTS.get(slot, ())}
         given = {name: part for name, part in parts.items() if part is not None}
         with borrowed_globals(derive_rng(settings.seed, 0, slot, settings.device)):
             built[slot] = build(slot, getattr(settings, slot), problem, **given)
-    return built
+    with borrowed_globals(derive_rng(settings.seed, 0, "trackers", settings.device)):
+        chosen = default_trackers(env, problem) if settings.track_regret else []
+    trackers = {f"tracker {index}": tracker for index, tracker in enumerate(chosen)}
+    if isinstance(options := settings.certificate, dict):
+        # Named by its options, so that a run resumed with others starts it afresh.
+        spec = {"class_path": _CERTIFICATE, "init_args": options}
+        trackers[f"certificate {json.dumps(options, default=str)}"] = build(
+            "certificate", spec, problem
+        )
+    elif options is not None:
+        trackers["certificate"] = build("certificate", options, problem)
+    return built | {"trackers": trackers}
 
 
 def build(slot: str, spec: Any, problem: Problem, **parts: Any) -> Any:

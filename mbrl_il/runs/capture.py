@@ -1,0 +1,202 @@
+"""Turns a graph of objects into JSON and bytes, without pickle. `restore` is the way back.
+
+A node is a JSON scalar, or a list that starts with its kind. What can be shared is numbered in the
+order met, and appears again as ["same", number]. The attributes that a class lists in `transient`
+are left out.
+"""
+
+import enum
+import random
+import sys
+import types
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from mbrl_il.core import Problem
+from mbrl_il.runs.trust import name_of
+from mbrl_il.spaces import Codec
+
+COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
+MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+SPACE_ARGUMENTS = {
+    spaces.Box: ("low", "high", "shape", "dtype"),
+    spaces.Discrete: ("n", "start", "dtype"),
+    spaces.MultiDiscrete: ("nvec", "start", "dtype"),
+    spaces.MultiBinary: ("n",),
+    spaces.Tuple: ("spaces",),
+    spaces.Dict: ("spaces",),
+}
+_SCALARS = {type(None), bool, int, float, str}
+_MODULE_DEFAULTS = vars(torch.nn.Module())
+_HEAP_TYPE = 1 << 9  # set in `__flags__` for classes written in Python
+
+
+class Anchors:
+    """The objects that exist once the components are built, each under its attribute path.
+
+    A resumed run builds them again, so they are filled in place. That keeps what cannot be
+    captured, such as a lambda or a file, and whatever refers to them. `outside` is never captured.
+    """
+
+    def __init__(self, roots: Mapping[str, Any], outside: Mapping[str, Any]) -> None:
+        self.objects = dict(outside)
+        self.paths = {id(thing): path for path, thing in outside.items()}
+        self.outside, self._seen = set(self.paths), set(self.paths)
+        self._walk("", roots)
+
+    def _walk(self, path: str, thing: Any) -> None:
+        if type(thing) in _SCALARS or id(thing) in self._seen:
+            return
+        self._seen.add(id(thing))
+        children: Iterable[tuple[Any, Any]]
+        if isinstance(thing, dict):
+            children = ((k if type(k) is str else i, v) for i, (k, v) in enumerate(thing.items()))
+        elif isinstance(thing, list | tuple | deque):
+            children = enumerate(thing)
+        else:
+            self.objects[path], self.paths[id(thing)] = thing, path
+            children = _attributes(thing).items() if _is_plain(thing) else ()
+        for name, child in children:
+            self._walk(f"{path}/{name}", child)
+
+
+class Capture:
+    """Encodes objects into nodes, and their arrays into `chunks`."""
+
+    def __init__(self, anchors: Anchors | None = None) -> None:
+        self.anchors = anchors or Anchors({}, {})
+        self.chunks: list[np.ndarray] = []
+        self.lost: set[str] = set()  # the types that could not be captured
+        self._size = 0
+        self._numbers: dict[int, int] = {}
+        self._findable: dict[type, bool] = {}
+        self._alive: list[Any] = []  # so that no id is used twice
+
+    def encode(self, thing: Any) -> Any:
+        if type(thing) in _SCALARS:
+            return thing
+        key = id(thing)
+        if key in self.anchors.outside:
+            return ["kept", self.anchors.paths[key]]
+        if key in self._numbers:
+            return ["same", self._numbers[key]]
+        self._numbers[key] = len(self._alive)
+        self._alive.append(thing)
+        anchor = self.anchors.paths.get(key)
+        node = self._data(thing, anchor) or self._special(thing) or self._object(thing, anchor)
+        if node is None and anchor is None:
+            self.lost.add(getattr(thing, "__qualname__", type(thing).__qualname__))
+        return node or ["opaque", anchor, type(thing).__qualname__]
+
+    def _data(self, thing: Any, anchor: str | None) -> list | None:
+        kind = type(thing)
+        if isinstance(thing, torch.Tensor) and not thing.is_sparse:
+            return self._tensor(thing, anchor)
+        if kind is COLLECTIONS.get(kind.__name__):
+            limit = getattr(thing, "maxlen", None)
+            return ["collection", kind.__name__, limit, self._each(thing)]
+        if kind is MAPPINGS.get(kind.__name__):
+            return ["mapping", kind.__name__, self._pairs(thing)]
+        if kind is defaultdict:
+            return ["defaultdict", self.encode(thing.default_factory), self._pairs(thing)]
+        if isinstance(thing, np.ndarray | np.generic) and thing.dtype.kind in "biufcSU":
+            shape = thing.shape if isinstance(thing, np.ndarray) else None
+            order = "F" if thing.flags.fnc else "C"
+            return ["array", thing.dtype.str, shape, order, self._store(thing.ravel(order))]
+        return None
+
+    def _tensor(self, tensor: torch.Tensor, anchor: str | None) -> list:
+        # The order of the axes in memory decides how products round.
+        order = list(range(tensor.dim()))
+        if not tensor.is_contiguous():
+            order.sort(key=lambda axis: -tensor.stride(axis))
+        stored = tensor.detach().permute(order)
+        flat = stored.new_empty(stored.numel(), device="cpu")
+        flat.view(stored.shape).copy_(stored)
+        layout = str(tensor.dtype), stored.shape, order, tensor.is_cpu
+        grad = tensor.requires_grad and tensor.is_leaf, isinstance(tensor, torch.nn.Parameter)
+        return ["tensor", anchor, *layout, *grad, self._store(flat.view(torch.uint8).numpy())]
+
+    def _special(self, thing: Any) -> list | None:
+        """Things with no attributes to copy, or that are safer to construct."""
+        for kind, names in SPACE_ARGUMENTS.items() if isinstance(thing, gym.Space) else ():
+            if isinstance(thing, kind):
+                return ["space", kind.__name__, self._each(getattr(thing, n) for n in names)]
+        if isinstance(thing, Problem):
+            parts = thing.observation_space, thing.action_space, thing.gamma
+            return ["problem", self._each([*parts, thing.reward, thing.terminated])]
+        if isinstance(thing, Codec):
+            return ["codec", self.encode(thing.space), thing.role]
+        if isinstance(thing, torch.Generator | np.random.Generator | random.Random):
+            return self._generator(thing)
+        if isinstance(thing, np.random.RandomState):
+            return ["generator", "legacy", self.encode(thing.get_state())]
+        if isinstance(thing, np.dtype | torch.dtype | torch.device | PurePath):
+            return ["text", type(thing).__module__.partition(".")[0], str(thing)]
+        if isinstance(thing, torch.Size):
+            return ["collection", "tuple", None, list(thing)]
+        if isinstance(thing, types.MethodType) and name_of(thing.__func__):
+            return ["method", name_of(thing.__func__), self.encode(thing.__self__)]
+        if isinstance(thing, enum.Enum):
+            return ["member", name_of(type(thing)), thing.name]
+        if isinstance(thing, tuple) and hasattr(thing, "_fields"):
+            return ["record", name_of(type(thing)), self._each(thing)]
+        if isinstance(thing, type | types.FunctionType | types.BuiltinFunctionType):
+            return ["named", name] if (name := name_of(thing)) else None
+        return None
+
+    def _generator(self, thing: Any) -> list:
+        if isinstance(thing, np.random.Generator):
+            return ["generator", "numpy", self.encode(thing.bit_generator.state)]
+        if isinstance(thing, random.Random):
+            return ["generator", "python", self.encode(thing.getstate())]
+        return ["generator", thing.device.type, self.encode(thing.get_state())]
+
+    def _object(self, thing: Any, anchor: str | None) -> list | None:
+        kind = type(thing)
+        if kind not in self._findable and anchor is None:
+            self._findable[kind] = name_of(kind) is not None
+        if not _is_plain(thing) or (anchor is None and not self._findable[kind]):
+            return None
+        state = {name: self.encode(part) for name, part in _attributes(thing).items()}
+        return ["object", anchor, f"{kind.__module__}:{kind.__qualname__}", state]
+
+    def _each(self, things: Iterable) -> list:
+        return [self.encode(thing) for thing in things]
+
+    def _pairs(self, mapping: Mapping) -> list:
+        return [[self.encode(key), self.encode(part)] for key, part in mapping.items()]
+
+    def _store(self, flat: np.ndarray) -> list[int]:
+        self.chunks.append(flat.view(np.uint8))
+        start, self._size = self._size, self._size + flat.nbytes
+        return [start, self._size]
+
+
+def _is_plain(thing: Any) -> bool:
+    """Whether the attributes are all of its state, and that state belongs to the run."""
+    kind = type(thing)
+    if kind is types.SimpleNamespace:
+        return True
+    standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    if standard or isinstance(thing, gym.Env | gym.Space | Problem | Codec | type):
+        return False
+    in_python = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
+    return in_python and (hasattr(thing, "__dict__") or hasattr(kind, "__slots__"))
+
+
+def _attributes(thing: Any) -> dict[str, Any]:
+    state = object.__getstate__(thing) or {}
+    attributes = (state[0] or {}) | state[1] if isinstance(state, tuple) else state  # slots
+    skipped = {name for base in type(thing).__mro__ for name in vars(base).get("transient", ())}
+    if isinstance(thing, torch.nn.Module):  # its many empty tables, which `restore` makes anew
+        empty = (name for name, default in _MODULE_DEFAULTS.items() if not default)
+        skipped.update(name for name in empty if not attributes.get(name))
+    return {name: part for name, part in attributes.items() if name not in skipped}

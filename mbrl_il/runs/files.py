@@ -1,0 +1,77 @@
+"""Writes that leave either the old file or the new one, and the format of saved objects."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from mbrl_il.errors import InputError, StorageError
+
+FORMAT = 1
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failed write into an error that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def write_atomically(path: Path, content: bytes, *, previous: Path | None = None) -> None:
+    """`previous`, if given, receives the file that is replaced."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            if previous and path.exists():
+                path.replace(previous)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def pack(manifest: dict[str, Any], chunks: list[np.ndarray]) -> bytes:
+    """A safetensors file of two byte arrays: a JSON manifest, and the data that it points to."""
+    text = json.dumps(manifest, separators=(",", ":"), check_circular=False).encode()
+    blob = np.concatenate([np.empty(0, np.uint8), *chunks])
+    metadata = {"mbrl-il format": str(FORMAT), "crc32": _checksum(text, blob)}
+    return safetensors.numpy.save(
+        {"manifest": np.frombuffer(text, np.uint8), "arrays": blob}, metadata
+    )
+
+
+def unpack(path: Path) -> tuple[dict[str, Any], np.ndarray]:
+    """The inverse of `pack`. A damaged file raises `StorageError`."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            metadata = file.metadata() or {}
+            check_format(int(metadata.get("mbrl-il format", 0)), path)
+            text, blob = file.get_tensor("manifest").tobytes(), file.get_tensor("arrays")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise StorageError(f"{path} is truncated or damaged ({error}).") from None
+    if metadata.get("crc32") != _checksum(text, blob):
+        raise StorageError(f"{path} is damaged: its checksum does not match.")
+    return json.loads(text), blob
+
+
+def check_format(version: int, path: Path) -> None:
+    if version < 1:
+        raise StorageError(f"{path} is damaged, or was not written by mbrl-il.")
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}, from a newer mbrl-il. Upgrade to read it.")
+
+
+def _checksum(text: bytes, blob: np.ndarray) -> str:
+    return str(zlib.crc32(blob.data, zlib.crc32(text)))

@@ -1,0 +1,136 @@
+"""A run's folder, which one process at a time may write to.
+
+Steps reach the journal first, then a round reaches the checkpoint, and only then does its row
+reach the log. So after a kill at any moment, each file can be completed from the one before.
+"""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from mbrl_il.core import Problem
+from mbrl_il.data import Transitions
+from mbrl_il.errors import InputError, StorageError
+from mbrl_il.runs import layout
+from mbrl_il.runs.agent import Agent
+from mbrl_il.runs.capture import Anchors, Capture
+from mbrl_il.runs.config import config_text
+from mbrl_il.runs.files import pack, unpack, write_atomically, writing
+from mbrl_il.runs.journal import Journal
+from mbrl_il.runs.metrics import Row, as_lines, read_rows
+from mbrl_il.runs.report import report
+from mbrl_il.runs.restore import Restore
+from mbrl_il.runs.saved_agent import save_agent
+from mbrl_il.runs.settings import Settings
+
+
+def refuse_used(path: Path) -> None:
+    """A folder is unused until its config is whole."""
+    leftovers = (layout.LOCK, f".{layout.CONFIG}.partial")
+    if path.is_file() or (path.is_dir() and any(f.name not in leftovers for f in path.iterdir())):
+        advice = f"Continue that run with `mbrl-il resume {path}`, or choose another folder."
+        is_run = (path / layout.CONFIG).exists()
+        raise InputError(
+            f"{path} already exists and is never overwritten. "
+            + (advice if is_run else "Choose a new or empty folder.")
+        )
+
+
+class RunFolder:
+    """Holds the folder's lock until `close`. The system frees it if the process dies."""
+
+    journal: Journal
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self._lock = filelock.FileLock(self.path / layout.LOCK, timeout=0, thread_local=False)
+        self._saved_agent: Agent | None = None
+        self._reported: set[str] = set()
+        with writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise InputError(f"Another process is writing to {path}.") from None
+
+    def write_config(self, settings: Settings) -> None:
+        write_atomically(self.path / layout.CONFIG, config_text(settings).encode())
+
+    def open_journal(self, problem: Problem, logs: Transitions | None) -> tuple[Transitions, int]:
+        """The stored rows, and how many came from logs. A new journal starts with `logs`."""
+        journal = Journal(self.path / layout.TRANSITIONS, problem)
+        if not journal.path.exists():
+            journal.create(logs)
+        stored = journal.read()
+        journal.open()
+        self.journal = journal
+        return stored
+
+    def save_agent(self, agent: Agent) -> None:
+        if agent is not self._saved_agent:
+            self._report(save_agent(agent, self.path / layout.AGENT))
+            self._saved_agent = agent
+
+    def save(self, progress: dict[str, Any], components: dict[str, Any], anchors: Anchors) -> None:
+        capture = Capture(anchors)
+        manifest = {"progress": progress, "components": capture.encode(components)}
+        content, previous = pack(manifest, capture.chunks), self.path / layout.PREVIOUS_CHECKPOINT
+        write_atomically(self.path / layout.CHECKPOINT, content, previous=previous)
+        self._report(capture.lost)
+
+    def restore(self, anchors: Anchors, device: str) -> dict[str, Any] | None:
+        """Fill the anchored components from the last good checkpoint, and return its progress."""
+        paths = [self.path / name for name in (layout.CHECKPOINT, layout.PREVIOUS_CHECKPOINT)]
+        faults = []
+        for path in filter(Path.exists, paths):
+            try:
+                manifest, blob = unpack(path)
+            except StorageError as fault:
+                faults.append(str(fault))
+                continue
+            restore = Restore(blob, device, anchors)
+            restore.decode(manifest["components"])
+            for why in {missing.why for missing in restore.missing}:
+                warnings.warn(f"Part of the checkpoint was not restored. {why}", stacklevel=2)
+            if faults:
+                warnings.warn(f"{faults[0]} Going on from the one before it.", stacklevel=2)
+                paths[0].unlink()  # or the next save would put it in the good one's place
+            return manifest["progress"]
+        if faults:
+            raise StorageError(
+                f"{' '.join(faults)} The real steps are safe in {layout.TRANSITIONS}: delete the "
+                "checkpoint files and resume, and the run learns from them again."
+            )
+        return None
+
+    def mend_log(self, rounds: int, unlogged: list[Row]) -> list[Row]:
+        """Make the log hold each of the checkpoint's `rounds` once, and return its rows."""
+        path = self.path / layout.METRICS
+        by_round = {row["round"]: row for row in unlogged + read_rows(path)}
+        rows = [by_round[index] for index in sorted(by_round) if index <= rounds]
+        write_atomically(path, as_lines(rows))
+        return rows
+
+    def log(self, row: Row) -> None:
+        path = self.path / layout.METRICS
+        with writing(path), path.open("ab") as file:
+            file.write(as_lines([row]))
+
+    def write_report(self) -> None:
+        report([self.path])
+
+    def close(self) -> None:
+        if hasattr(self, "journal"):
+            self.journal.close()
+        self._lock.release()
+
+    def _report(self, lost: set[str]) -> None:
+        for kind in sorted(lost - self._reported):
+            warnings.warn(
+                f"A {kind} cannot be saved, so it will be absent after `load` or `resume`. Keep "
+                "state in objects of module-level classes, or name it in the class's `transient`.",
+                stacklevel=2,
+            )
+        self._reported |= lost

@@ -1,0 +1,31 @@
+"""metrics.jsonl: one row of JSON a round."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from mbrl_il.errors import StorageError
+
+Row = dict[str, Any]
+
+
+def json_safe(row: Row) -> Row:
+    """JSON has no infinity or NaN, so they become null."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in row.items()
+    }
+
+
+def as_lines(rows: list[Row]) -> bytes:
+    return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+
+
+def read_rows(path: Path) -> list[Row]:
+    """The finished rows. A last line with no end was cut by a kill or a full disk."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise StorageError(f"{path} has a line that is not JSON ({error}).") from None

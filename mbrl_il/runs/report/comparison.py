@@ -1,0 +1,142 @@
+"""The page that compares runs. Runs that differ only in their seed form one group."""
+
+import os
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from mbrl_il.runs.report.charts import Line, line_chart
+from mbrl_il.runs.report.diagnosis import diagnose
+from mbrl_il.runs.report.page import Html, document, number, section, table, tag
+from mbrl_il.runs.report.record import Record, describe
+from mbrl_il.runs.report.statistics import Estimate, bootstrap
+
+Groups = dict[str, list[Record]]
+
+_INCIDENTAL = {"env", "kwargs", "seed", "wandb", "threads"}
+_POINTS = 60
+_METHOD = "Interquartile mean over seeds, with a 95% bootstrap interval."
+
+
+def comparison_page(runs: list[Record]) -> str:
+    by_env: Groups = defaultdict(list)
+    for run in runs:
+        by_env[run.env].append(run)
+    varied = sorted(set().union(*map(_varied, by_env.values())))
+    tasks = {env: _groups(its_runs, _varied(its_runs)) for env, its_runs in by_env.items()}
+    return document(
+        f"{len(runs)} runs compared",
+        f"They differ in {', '.join(varied)}." if varied else "They have the same settings.",
+        _overall(tasks),
+        *(_task(env, groups) for env, groups in tasks.items()),
+        _each_run(runs),
+    )
+
+
+def _varied(runs: list[Record]) -> list[str]:
+    names = sorted({name for run in runs for name in run.config} - _INCIDENTAL)
+    return [name for name in names if len({describe(run.config.get(name)) for run in runs}) > 1]
+
+
+def _groups(runs: list[Record], varied: list[str]) -> Groups:
+    groups: Groups = defaultdict(list)
+    repeats: Counter = Counter()
+    for run in runs:
+        given = {name: run.config.get(name) for name in varied}
+        parts = [f"{name} {'default' if v is None else describe(v)}" for name, v in given.items()]
+        label = ", ".join(parts) or "all runs"
+        # A seed met twice is no new sample: it is a copy, or differs in what a config cannot hold.
+        repeats[key := (label, run.config.get("seed"))] += 1
+        groups[label if repeats[key] == 1 else f"{label} (repeat {repeats[key]})"].append(run)
+    return groups
+
+
+def _task(env: str, groups: Groups) -> Html:
+    def chart(title: str, x_key: str, y_key: str, x_label: str) -> Html:
+        lines = [_curve(label, runs, x_key, y_key) for label, runs in groups.items()]
+        return line_chart(title, _METHOD, lines, x_label)
+
+    rows = [
+        [
+            label,
+            str(len(runs)),
+            *(_cell([_scores(runs, "eval/return", pick)]) for pick in ("last", "best")),
+            number(np.median(_scores(runs, "real_steps", "last")) if _logged(runs) else None),
+            _cell([_scores(runs, "train_seconds", "last")]),
+        ]
+        for label, runs in groups.items()
+    ]
+    head = ["Settings", "Seeds", "Last return", "Best return", "Real steps", "Training seconds"]
+    charts = section(
+        env,
+        chart("Return against real steps", "real_steps", "eval/return", "real steps"),
+        chart("Return against training time", "train_seconds", "eval/return", "seconds"),
+        chart("Exact regret", "real_steps", "regret/learned", "real steps"),
+    )
+    return tag("div", charts or tag("h2", env), table(head, rows))
+
+
+def _logged(runs: list[Record]) -> bool:
+    return any(run.rows for run in runs)
+
+
+def _curve(label: str, runs: list[Record], x_key: str, y_key: str) -> Line:
+    """Each run holds its latest value, over the span that all of them cover."""
+    points = [np.stack([run.column(x_key), run.column(y_key)]) for run in runs]
+    points = [pairs[:, np.isfinite(pairs[1])] for pairs in points if np.isfinite(pairs[1]).any()]
+    if not points:
+        return Line(label, np.empty(0), np.empty(0))
+    grid = np.unique(np.concatenate([x for x, _ in points]))
+    grid = grid[(grid >= max(x[0] for x, _ in points)) & (grid <= min(x[-1] for x, _ in points))]
+    grid = grid[np.linspace(0, len(grid) - 1, min(len(grid), _POINTS)).astype(int)]
+    held = [y[np.searchsorted(x, grid, side="right") - 1] for x, y in points]
+    mean, low, high = bootstrap([np.stack(held, axis=-1)])
+    return Line(label, grid, mean, (low, high))
+
+
+def _scores(runs: list[Record], key: str, pick: str) -> np.ndarray:
+    columns = [column for run in runs if len(column := run.known(key))]
+    return np.array([column.max() if pick == "best" else column[-1] for column in columns])
+
+
+def _cell(strata: list[np.ndarray]) -> str:
+    if not all(map(len, strata)):
+        return number(None)
+    found: Estimate = bootstrap(strata)
+    mean, low, high = (number(float(part)) for part in found)
+    return f"{mean} [{low}, {high}]" if np.isfinite(found.low) else mean
+
+
+def _overall(tasks: dict[str, Groups]) -> Html:
+    """Pools the envs, for the settings that ran on every one."""
+    shared = [
+        label for label in next(iter(tasks.values())) if all(label in g for g in tasks.values())
+    ]
+    if len(tasks) < 2 or len(shared) < 2:
+        return Html()
+    strata = defaultdict(list)
+    for groups in tasks.values():
+        seen = np.concatenate(
+            [run.known("eval/return") for runs in groups.values() for run in runs]
+        )
+        low, spread = (seen.min(), np.ptp(seen) or 1) if len(seen) else (0, 1)
+        for label in shared:
+            strata[label].append((_scores(groups[label], "eval/return", "last") - low) / spread)
+    scale = "In each env, 0 is the worst return seen in these runs and 1 the best."
+    rows = [[label, _cell(strata[label])] for label in shared]
+    body = tag("p", f"{_METHOD} {scale}"), table(["Settings", "Last return, scaled"], rows)
+    return tag("section", tag("h2", "All envs"), *body)
+
+
+def _each_run(runs: list[Record]) -> Html:
+    root = os.path.commonpath([run.folder.resolve() for run in runs])
+    rows = [
+        [
+            str(run.folder.resolve().relative_to(root)),
+            *(_cell([_scores([run], key, "last")]) for key in ("real_steps", "eval/return")),
+            diagnose(run.rows).sentence,
+        ]
+        for run in runs
+    ]
+    head = ["Folder", "Real steps", "Last return", "Diagnosis"]
+    return tag("section", tag("h2", "Each run"), table(head, rows))

@@ -1,0 +1,181 @@
+"""The page of one run."""
+
+import numpy as np
+
+from mbrl_il.runs.report.charts import Line, bar_chart, line_chart
+from mbrl_il.runs.report.diagnosis import diagnose
+from mbrl_il.runs.report.model_error import rollout_errors
+from mbrl_il.runs.report.page import Html, document, number, section, table, tag
+from mbrl_il.runs.report.record import Record, describe
+from mbrl_il.runs.saved_agent import load
+
+_PHASES = {
+    "collect": "Collecting",
+    "learn": "Fitting",
+    "plan": "Planning",
+    "track": "Tracking regret",
+    "eval": "Evaluating",
+    "save": "Saving",
+}
+_FEWEST_UNSEEN, _MOST_ROWS = 50, 50_000
+
+
+def run_page(run: Record) -> str:
+    config, plot = run.config, _Plotter(run)
+    slots = ("seed", "learner", "planner", "explorer")
+    parts = [f"{slot} {describe(config[slot])}" for slot in slots if config.get(slot) is not None]
+    settings = [(name, describe(value)) for name, value in config.items() if value is not None]
+    spent = {label: run.known(f"time/{phase}_seconds") for phase, label in _PHASES.items()}
+    seconds = {label: times.sum() for label, times in spent.items() if len(times)}
+    return document(
+        run.folder.resolve().name,
+        " · ".join([run.env, *parts]),
+        _verdict(run),
+        _facts(run),
+        section("Return", *_returns(run, plot)),
+        section("Regret", *_regret(run, plot)),
+        section("Model", *_imagination(plot), _rollout_error(run)),
+        section("Time", bar_chart("Time by phase", "The first three are training.", seconds, " s")),
+        tag("details", tag("summary", "Settings"), table(["Option", "Value"], settings)),
+    )
+
+
+class _Plotter:
+    """Draws keys of the rows against the steps, real or logged, that the run had learned from."""
+
+    def __init__(self, run: Record) -> None:
+        logged = np.nan_to_num(run.column("logged_steps"))
+        self.run, self.steps = run, run.column("real_steps") + logged
+        self.x_label = "logged and real steps" if logged.any() else "real steps"
+
+    def __call__(self, title: str, caption: str, keys: dict[str, str], log: bool = False) -> Html:
+        lines = [self._line(key, label) for key, label in keys.items()]
+        return line_chart(title, caption, lines, self.x_label, log=log)
+
+    def _line(self, key: str, label: str) -> Line:
+        run = self.run
+        status = run.rows[-1].get(f"{key}_status") if run.rows else None
+        useless = status in ("vacuous", "infinite")
+        band = run.column(f"{key}_low"), run.column(f"{key}_high")
+        label = f"{label} (ends {status})" if useless else label
+        return Line(label, self.steps, run.column(key), band, useless or key == "return/optimal")
+
+
+def _verdict(run: Record) -> Html:
+    found = diagnose(run.rows)
+    reasons = tag("p", f"{found.evidence} {found.advice}")
+    return tag("div", tag("strong", found.sentence), reasons, class_=f"verdict {found.culprit}")
+
+
+def _facts(run: Record) -> Html:
+    last, returns = run.rows[-1] if run.rows else {}, run.known("eval/return")
+    facts = {
+        "Best return": returns.max() if len(returns) else None,
+        "Last return": returns[-1] if len(returns) else None,
+        "Real steps": last.get("real_steps"),
+        "Evaluation steps": last.get("eval_steps"),
+        "Rounds": len(run.rows),
+        "Training seconds": last.get("train_seconds"),
+    }
+    tiles = [tag("div", tag("dt", name), tag("dd", number(n))) for name, n in facts.items()]
+    return tag("dl", *tiles, class_="facts")
+
+
+def _returns(run: Record, plot: _Plotter) -> list[Html]:
+    returns = run.column("eval/return")
+    with np.errstate(divide="ignore", invalid="ignore"):
+        margin = 2 * run.column("eval/return_std") / np.sqrt(run.column("eval/episodes") - 1)
+
+    def chart(title: str, caption: str, x: np.ndarray, x_label: str) -> Html:
+        band = returns - margin, returns + margin
+        best = Line("best so far", x, np.fmax.accumulate(returns), dashed=True)
+        return line_chart(title, caption, [Line("each round", x, returns, band), best], x_label)
+
+    about = "The deterministic policy, undiscounted, with two standard errors."
+    seconds, without = run.column("train_seconds"), "Evaluation and tracking are not counted."
+    return [
+        chart("Against real steps", about, plot.steps, plot.x_label),
+        chart("Against training time", without, seconds, "seconds"),
+    ]
+
+
+def _regret(run: Record, plot: _Plotter) -> list[Html]:
+    last = run.rows[-1] if run.rows else {}
+    exact = {"regret/learned": "policy just learned", "regret/mean": "mean of the policies played"}
+    chain = {
+        "regret/instant": "regret of the policy played",
+        "chain/signed": "signed",
+        "chain/absolute": "absolute",
+        "chain/advantage": "advantage loss",
+        "regret/bound": "Theorem C.1, on the mean",
+    }
+    causes = {
+        "Model": ("regret/from_model", "estimate/model_misfit"),
+        "Planner": ("regret/from_planner", "estimate/planner_shortfall"),
+        "Exploration": ("regret/from_exploration", "estimate/unexplored"),
+    }
+    shares = {n: last[k] for n, keys in causes.items() for k in keys if last.get(k) is not None}
+    meaning = "Estimated in the last round, from 0 (no sign of it) to 1."
+    if "regret/learned" in last:
+        meaning = "The last policy's regret, in three parts that sum to it."
+    return [
+        plot("Exact regret", "The optimal discounted return minus the policy's.", exact),
+        plot(
+            "Its bounds", "Tightest first. A vacuous one exceeds the range of returns.", chain, True
+        ),
+        plot(
+            "Regret of the model, estimated",
+            "Online loss minus the newest model's on the same steps, with a 95% interval.",
+            {"estimate/hindsight_regret": "against the best model in hindsight"},
+        ),
+        plot(
+            "Certificate",
+            "A high-probability bound on the regret, from the counts alone.",
+            {"certificate/regret": "certified regret"},
+        ),
+        bar_chart("Causes", meaning, shares),
+    ]
+
+
+def _imagination(plot: _Plotter) -> list[Html]:
+    exact = {"return/real": "real", "return/imagined": "imagined", "return/optimal": "optimal"}
+    sampled = {"estimate/real_return": "real", "estimate/imagined_return": "imagined"}
+    title = "Imagined against real return"
+    return [
+        plot(title, "Discounted and exact.", exact)
+        or plot(title, "Discounted, estimated from on-policy steps, with a 95% interval.", sampled),
+        plot(
+            "One-step error",
+            "On each round's steps, before fitting to them. 1 is no better than the mean.",
+            {"estimate/online_loss": "squared error, as a share of the variance"},
+            True,
+        )
+        or plot(
+            "One-step error",
+            "Exact, in units of value, where each round sampled and before fitting to it.",
+            {"chain/loss": "absolute model-advantage"},
+        ),
+    ]
+
+
+def _rollout_error(run: Record) -> Html:
+    title = "Multi-step error"
+    if not run.rows:
+        return Html()
+    try:
+        agent = load(run.folder)
+        plot, rows = _Plotter(run), agent.data.all()
+        seen = int(plot.steps[min(agent.round, len(run.rows)) - 1])
+        unseen = len(rows) - seen >= _FEWEST_UNSEEN
+        rows = rows[seen:] if unseen else rows
+        errors = rollout_errors(agent.model, rows[-_MOST_ROWS:], agent.problem)
+    except Exception as error:  # the model may be a user's, and the rest of the page stands
+        return tag("figure", tag("h3", title), tag("figcaption", f"Not available. {error}"))
+    steps = np.arange(1, len(errors.model) + 1)
+    lines = [
+        Line(f"model of round {agent.round}", steps, errors.model),
+        Line("guessing no change", steps, errors.standing_still, dashed=True),
+    ]
+    source = "steps it had not seen" if unseen else "its own training steps"
+    caption = f"Root mean square along real actions, noise included, on {source}."
+    return line_chart(title, caption, lines, "imagined steps")

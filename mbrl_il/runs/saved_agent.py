@@ -1,0 +1,79 @@
+"""An agent as a file, which needs no env."""
+
+from pathlib import Path
+
+import torch
+
+from mbrl_il.core import Policy
+from mbrl_il.errors import InputError
+from mbrl_il.policies import TablePolicy
+from mbrl_il.runs import layout
+from mbrl_il.runs.agent import Agent
+from mbrl_il.runs.capture import Capture
+from mbrl_il.runs.files import pack, unpack, write_atomically
+from mbrl_il.runs.journal import Journal
+from mbrl_il.runs.metrics import read_rows
+from mbrl_il.runs.restore import Restore
+
+_MOST_TABULATED_PAIRS = 100_000
+
+
+def save_agent(agent: Agent, path: Path) -> set[str]:
+    """Write the agent without its data, and return the types that could not be saved."""
+    capture = Capture()
+    manifest = {"round": agent.round, "score": agent.score}
+    for part in ("problem", "policy", "value", "model"):
+        manifest[part] = capture.encode(getattr(agent, part))
+        if part == "problem":
+            capture.lost.clear()  # a policy acts without the rules
+    manifest["table"] = capture.encode(_as_table(agent))
+    write_atomically(path, pack(manifest, capture.chunks))
+    return capture.lost
+
+
+def load(path: str | Path, *, device: str = "cpu") -> Agent:
+    """The agent of a run folder, with its data and rows, or of an agent.safetensors on its own.
+
+    It makes no env, imports none of your modules and runs no code from the files. If the policy
+    is of your own class and the problem is not finite, import that class first.
+    """
+    path = Path(path)
+    if not path.is_dir():
+        return read_agent(path, device)
+    agent = read_agent(path / layout.AGENT, device)
+    agent.metrics = read_rows(path / layout.METRICS)
+    if (path / layout.TRANSITIONS).exists():
+        agent.data.append(Journal(path / layout.TRANSITIONS, agent.problem).read()[0])
+    return agent
+
+
+def read_agent(path: Path, device: str) -> Agent:
+    if not path.is_file():
+        raise InputError(f"There is no saved agent at {path}.")
+    manifest, blob = unpack(path)
+    if "policy" not in manifest:
+        raise InputError(
+            f"{path} is not a saved agent. Give the run folder, or its {layout.AGENT}."
+        )
+    restore = Restore(blob, device)
+    problem, policy = restore.decode(manifest["problem"]), restore.decode(manifest["policy"])
+    lacking = restore.missing[:1]
+    value, model, table = (restore.decode(manifest[part]) for part in ("value", "model", "table"))
+    if lacking and table is None:
+        raise InputError(f"The policy in {path} cannot be loaded. {lacking[0].why}")
+    policy = table if lacking else policy
+    return Agent(problem, policy, value, model, manifest["round"], manifest["score"])
+
+
+def _as_table(agent: Agent) -> Policy | None:
+    """A user's policy on a finite problem, in a form that loads without the user's code."""
+    problem, policy = agent.problem, agent.policy
+    if type(policy).__module__.startswith("mbrl_il."):
+        return None
+    if not 0 < problem.pairs <= _MOST_TABULATED_PAIRS:
+        return None
+    states = problem.observations.all_rows()
+    with torch.no_grad():
+        table = TablePolicy(problem, policy.probabilities(states, problem.actions))
+        table.greedy = policy.act(states)
+    return table

@@ -1,0 +1,94 @@
+"""Which classes and functions a saved file may name.
+
+A file never causes an import, except of the few libraries below. Beyond those it can name only the
+user's own code, once the user has imported it. Objects are made without calling their constructors.
+"""
+
+import sys
+import sysconfig
+import types
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from mbrl_il.core import Collector, Explorer, Model, ModelLearner, Planner, Policy
+
+_CLASS_LIBRARIES = (
+    "mbrl_il.",
+    "torch.nn.",
+    "torch.optim.",
+    "torch.distributions.",
+    "scipy.sparse.",
+    "stable_baselines3.",
+    "sb3_contrib.",
+)
+_NEVER = ("mbrl_il.runs.", "mbrl_il.cli.", "mbrl_il.logs.", "mbrl_il.__main__.")
+_CONTRACTS = (Collector, Explorer, Model, ModelLearner, Planner, Policy)
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_HARMLESS: dict[str, Any] = {
+    f"{kind.__module__}:{kind.__name__}": kind
+    for kind in (dict, list, set, int, float, types.SimpleNamespace)
+} | {
+    f"{module.__name__}:{name}": getattr(module, name)
+    for module in (torch, functional)
+    for name in ("relu", "tanh", "sigmoid", "silu", "gelu", "elu", "leaky_relu", "softplus", "mish")
+    if hasattr(module, name)
+}
+
+
+def name_of(thing: Any) -> str | None:
+    """The name under which `find` gives `thing` back, if there is one."""
+    harmless = (name for name, known in _HARMLESS.items() if known is thing)
+    name = next(harmless, f"{getattr(thing, '__module__', '')}:{thing.__qualname__}")
+    return name if find(name) is thing else None
+
+
+def find(name: str) -> Any:
+    """The class or function `module:qualified.name`, or None if it is absent or not allowed."""
+    if name in _HARMLESS:
+        return _HARMLESS[name]
+    module, _, qualified = name.partition(":")
+    if f"{module}.".startswith(_NEVER):
+        return None
+    if f"{module}.".startswith(_CLASS_LIBRARIES):
+        found = _defined_in(_imported(module), qualified)
+        return found if isinstance(found, type) or module.startswith("mbrl_il.") else None
+    if module not in sys.modules or not _is_users(module):
+        return None
+    if "<locals>" not in qualified:
+        return _defined_in(sys.modules[module], qualified)
+    local = {(k.__module__, k.__qualname__): k for k in _subclasses(*_CONTRACTS, torch.nn.Module)}
+    return local.get((module, qualified))
+
+
+def _imported(module: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        return None
+
+
+def _defined_in(module: Any, qualified: str) -> Any:
+    found = module
+    for part in qualified.split("."):
+        found = getattr(found, part, None)
+    # A module also holds what it imports, which was not vouched for.
+    ours = found is not None and getattr(found, "__module__", None) == module.__name__
+    return found if ours and isinstance(found, type | types.FunctionType) else None
+
+
+def _is_users(module: str) -> bool:
+    """Code that is not installed, or an installed package that extends this one."""
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules[module], "__file__", None)
+    if module == "__main__" or (file and not file.startswith(_INSTALLED)):
+        return True
+    return any(kind.__module__.partition(".")[0] == package for kind in _subclasses(*_CONTRACTS))
+
+
+def _subclasses(*bases: type) -> list[type]:
+    return [kind for base in bases for kind in (base, *_subclasses(*type.__subclasses__(base)))]

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mbrl_il.advantage import expected_return, observed_return
-from mbrl_il.core import Model, Plan, Problem
+from mbrl_il.advantage import observed_return, outcome_returns
+from mbrl_il.core import Model, Plan, Problem, Value
 from mbrl_il.data import Dataset, Transitions
 from mbrl_il.randomness import Rng, integers
 from mbrl_il.regret.estimators import imagined_return
@@ -68,40 +68,52 @@ class Symptoms(Tracker):
             self.planner_checked_at = size
 
     def _model_misfit(self, round: Round, rows: Transitions, rng: Rng) -> float:
-        """The share of the predictable change in value that the model misses on its own data.
+        """The largest share of what is predictable that the model misses on its own data.
 
         Noise is independent between steps and misfit is not, so the product of the errors of
         neighbouring steps measures misfit alone.
         """
         if len(rows) < _MIN_ROWS:
             return 0.0
-        change, (error,), floor = self._change_and_errors(rows, round.plan, [round.model], rng)
+        observed, signal = self._targets(rows, round.plan.value)
+        error = observed - self._predicted(round.model, rows, round.plan.value, rng)
         neighbours = self._distances(rows).topk(_NEIGHBOURS, largest=False).indices
-        misfit = independent_mean(error * error[neighbours].mean(1)).low
-        return _share(misfit, float((change * change[neighbours].mean(1)).mean()), floor)
+        missed, predictable = (part * part[:, neighbours].mean(-1) for part in (error, signal))
+        # Where a target never varies, even a harmless error would be all of it.
+        shares = (
+            _share(independent_mean(part).low, float(whole.mean()), _negligible(scale) ** 2)
+            for part, whole, scale in zip(missed, predictable, observed, strict=True)
+            if scale.min() < scale.max()
+        )
+        return max(shares, default=0.0)
 
     def _novelty(self, round: Round, rng: Rng) -> float:
         """The share of the new batch's change in value that the model learned only from it."""
-        rows = _distinct_rows(round.batch, rng)
+        rows, value = _distinct_rows(round.batch, rng), round.plan.value
         if len(rows) < _MIN_ROWS:
             return 0.0
-        models = [round.played_model, round.model]
-        change, (before, after), floor = self._change_and_errors(rows, round.plan, models, rng)
-        gained = independent_mean(before.square() - after.square()).low
-        return _share(gained, float(change.square().mean()), floor)
+        observed, signal = (targets[0] for targets in self._targets(rows, value))
+        before, after = (
+            (observed - self._predicted(model, rows, value, rng)[0]).square()
+            for model in (round.played_model, round.model)
+        )
+        gained = independent_mean(before - after).low
+        return _share(gained, float(signal.square().mean()), _negligible(observed) ** 2)
 
-    def _change_and_errors(
-        self, rows: Transitions, plan: Plan, models: list[Model], rng: Rng
-    ) -> tuple[Tensor, list[Tensor], float]:
-        """r + γV(s′) - V(s) about its mean, each model's error in it, and a negligible square."""
-        gamma = self.problem.gamma
-        observed = observed_return(rows, plan.value, gamma)
-        change = observed - plan.value(rows.obs)
-        errors = [
-            observed - expected_return(model.predict(rows.obs, rows.action, rng), plan.value, gamma)
-            for model in models
-        ]
-        return change - change.mean(), errors, _negligible(observed) ** 2
+    def _targets(self, rows: Transitions, value: Value) -> tuple[Tensor, Tensor]:
+        """r + γV(s′), r and termination [3, B]; and what V(s) and their means leave of them.
+
+        The last two show a model so wrong that its V is flat, and ignore irrelevant columns too.
+        """
+        backup = observed_return(rows, value, self.problem.gamma)
+        signal = torch.stack([backup - value(rows.obs), rows.reward, rows.terminated])
+        return torch.cat([backup[None], signal[1:]]), signal - signal.mean(1, keepdim=True)
+
+    def _predicted(self, model: Model, rows: Transitions, value: Value, rng: Rng) -> Tensor:
+        outcomes = model.predict(rows.obs, rows.action, rng)
+        backup = outcome_returns(outcomes, value, self.problem.gamma)
+        parts = backup, outcomes.reward, 1 - outcomes.continues
+        return torch.stack([(outcomes.prob * part).sum(1) for part in parts])
 
     def _distances(self, rows: Transitions) -> Tensor:
         """Between pairs, squared and in standard units; infinite from a row to itself."""

@@ -24,8 +24,10 @@ if TYPE_CHECKING:
     from mbrl_il.losses import ModelLoss as ModelLoss
     from mbrl_il.models.trainable import TrainableModel as TrainableModel
     from mbrl_il.runs.agent import Agent as Agent
+    from mbrl_il.runs.report import report as report
     from mbrl_il.runs.run import Run as Run
     from mbrl_il.runs.saved_agent import load as load
+    from mbrl_il.runs.sweep import sweep as sweep
     from mbrl_il.runs.training import resume as resume
     from mbrl_il.runs.training import train as train
     from mbrl_il.simulators import rank as rank
@@ -41,7 +43,9 @@ _EXPORTS = {
     "losses": "ModelLoss",
     "models.trainable": "TrainableModel",
     "runs.agent": "Agent",
+    "runs.report": "report",
     "runs.run": "Run",
+    "runs.sweep": "sweep",
     "runs.saved_agent": "load",
     "runs.training": "resume train",
     "simulators": "rank",

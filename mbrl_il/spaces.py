@@ -115,6 +115,10 @@ class Codec:
         offset = uniform((*shape, self.width), rng) * (self.high - self.low + discrete)
         return torch.minimum(self.low + torch.where(discrete, offset.floor(), offset), self.high)
 
+    def example(self, n: int) -> Tensor:
+        """`n` equal rows that lie in the space, even if it is unbounded."""
+        return self.low.new_ones(n, self.width).clamp(self.low, self.high)
+
     def _assemble(self, rows: Any, convert: Callable[[Any, spaces.Space], Any]) -> Any:
         start = 0
 
@@ -136,9 +140,7 @@ def action_codec(space: spaces.Space, device: str = "cpu") -> Codec:
         raise InputError(f"Actions must be Discrete, MultiDiscrete or a bounded Box, not {space}.")
     codec = Codec(space, "action", device)
     if not bool((codec.high - codec.low).isfinite().all()):
-        raise InputError(
-            f"The action space {space} is unbounded. Exploration needs finite limits."
-        )
+        raise InputError(f"The action space {space} is unbounded. Exploration needs finite limits.")
     return codec
 
 

@@ -5,7 +5,9 @@ inside `run`, so that `--help` does not wait for torch.
 """
 
 import argparse
+import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +17,11 @@ from mbrl_il.errors import MbrlError
 
 COMMANDS = {
     "train": "learn a policy from few real steps",
+    "resume": "continue or extend a run",
+    "eval": "play a run's agent, and film it",
+    "export": "write a run's policy for use without mbrl-il",
+    "report": "write an HTML page about a run, or compare runs",
+    "sweep": "run seeds x settings x envs, locally or on Ray",
     "solve": "compute the optimal policy of an env that has a table",
 }
 
@@ -32,11 +39,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.path.insert(0, str(Path.cwd()))  # users' envs and classes, as `python -m` finds them
     try:
         args = _parser(words).parse_args(words)
-        return args.run(args) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return args.run(args) or 0
     except (MbrlError, OSError) as error:
         return _stop(f"error: {error}", error, 1)
     except KeyboardInterrupt as error:
         return _stop("interrupted.", error, 130)
+    except SystemExit as error:
+        if error.code != 128 + signal.SIGTERM:
+            raise
+        return _stop("terminated.", error, 128 + signal.SIGTERM)
+
+
+def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
+    print(f"mbrl-il: warning: {message}", file=sys.stderr)
 
 
 def _stop(message: str, error: BaseException, status: int) -> int:

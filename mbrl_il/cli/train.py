@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
     options = _options(args)
     out = options.pop("out", None)
     env = Settings.checked(options).env
-    out = _new_folder(str(env)) if out is None else Path(str(out))
+    out = new_folder(str(env)) if out is None else Path(str(out))
 
     from mbrl_il.runs.training import train
 
@@ -82,12 +82,12 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
     given = {name: text for name, text in vars(args).items() if name not in ("run", "words")}
     config = read_config(given.pop("config")) if "config" in given else {}
     for name, text in given.items():
-        if isinstance(text, str) and name not in ("env", "out", "logs", "wandb"):
+        if isinstance(text, str) and name not in ("env", "out", "logs", "group", "wandb"):
             given[name] = parse(text, f"--{name}")
     return expanded(expanded({}, config), given)
 
 
-def _new_folder(env: str) -> Path:
+def new_folder(env: str) -> Path:
     stem = f"{re.sub(r'[^A-Za-z0-9._-]+', '-', env)}-{time.strftime('%Y%m%d-%H%M%S')}"
     names = (Path("runs", f"{stem}-{copy}" if copy else stem) for copy in itertools.count())
     return next(path for path in names if not path.exists())

@@ -1,6 +1,7 @@
 """What a run returns."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from mbrl_il.core import Model, Policy, Problem, Value
 from mbrl_il.data import Dataset
 from mbrl_il.errors import InputError
 from mbrl_il.randomness import derive_rng
+from mbrl_il.runs.export import export_policy
 from mbrl_il.runs.metrics import Row
 
 
@@ -49,6 +51,16 @@ class Agent:
         with torch.no_grad():
             action = self.policy.act(obs, None if deterministic else self._rng).numpy(force=True)
         return self.problem.actions.decode(action if rows.ndim > 1 else action[0]), state
+
+    def export(self, path: str | Path) -> Path:
+        """Write the deterministic policy for `torch.export.load`, which needs only torch."""
+        rows = self.problem.observations.example(8)
+        if len(self.data):
+            rows = torch.cat(
+                [rows, self.data.sample(256, derive_rng(0, device=rows.device.type)).obs]
+            )
+        export_policy(self.policy, self.problem, rows, Path(path))
+        return Path(path)
 
     def _encode(self, observation: Any) -> np.ndarray:
         space = self.problem.observation_space

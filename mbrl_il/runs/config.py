@@ -20,6 +20,7 @@ _CHANGEABLE = (
     "eval_every",
     "threads",
     "device",
+    "group",
     "wandb",
     "certificate",
 )
@@ -80,6 +81,10 @@ def resumed_config(folder: Path, changes: dict[str, Any]) -> dict[str, Any]:
         config["logs"] = layout.TRANSITIONS
     changed = expanded(config, changes)
     for name, value in changed.items():
+        if name in SLOTS and isinstance(value, dict) and isinstance(config.get(name), dict):
+            value = changed[name] = {"class_path": config[name].get("class_path")} | value
+            if value["class_path"] is None:
+                del value["class_path"]
         fixed = name in config and name not in _CHANGEABLE and not _is_unwritten(config[name])
         if fixed and _written(name, value) != config[name]:
             raise InputError(

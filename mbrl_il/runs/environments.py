@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from mbrl_il.core import Problem
 from mbrl_il.errors import InputError, MbrlError
 from mbrl_il.runs.imports import import_path
 
@@ -32,6 +33,16 @@ def make_env(env: Any, kwargs: dict[str, Any] | None = None) -> gym.Env:
         if not isinstance(getattr(made, name, None), gym.Space):
             raise InputError(f"The env {type(made.unwrapped).__name__} must set its {name}.")
     return made
+
+
+def require_spaces(env: gym.Env, problem: Problem) -> None:
+    """Refuse an env whose rows would mean something else to an agent of `problem`."""
+    other = Problem(env.observation_space, env.action_space)
+    for ours, its in ((problem.observations, other.observations), (problem.actions, other.actions)):
+        if (ours.names, ours.sizes) != (its.names, its.sizes):
+            raise InputError(
+                f"The agent needs the {ours.role} space {ours.space}, not {its.space}."
+            )
 
 
 def fingerprint(env: gym.Env) -> int:

@@ -29,30 +29,38 @@ class Evaluator:
         self.problem, self.limit, self.copies = problem, limit, copies
         self.envs = [copy.deepcopy(env) if copies else env]
         self.steps = 0
+        self.last: dict[str, Any] = {}  # the last score, and the states and actions behind it
 
+    @torch.no_grad()
     def score(self, policy: Policy, episodes: int | None, best: float = -math.inf) -> Metrics:
-        """The mean return. With `episodes` None, play on while noise hides how it compares."""
-        played = self.play(policy, range(episodes or _FIRST_EPISODES))
+        """The mean return. With `episodes` None, play only while more episodes could matter."""
+        act = _Actor(policy, self.problem)
+        if not episodes and self.last and act(self.last["states"]).tolist() == self.last["actions"]:
+            return self.last["score"]  # the same episodes would be played again
+        played = self._play(act, range(episodes or _FIRST_EPISODES))
         most = episodes or (_MOST_FINITE_EPISODES if self.problem.pairs else _MOST_EPISODES)
         while len(played) < most and _undecided(played, best):
-            played += self.play(policy, range(len(played), 2 * len(played)))
+            played += self._play(act, range(len(played), 2 * len(played)))
         returns, lengths = np.array(played).T
-        return {
+        score = {
             "eval/return": float(returns.mean()),
             "eval/return_std": float(returns.std()),
             "eval/length": float(lengths.mean()),
             "eval/episodes": len(played),
         }
+        if act.memory:
+            actions = np.array([action for (action,) in act.memory.values()]).tolist()
+            self.last = {"states": list(act.memory), "actions": actions, "score": score}
+        return score
 
-    def play(self, policy: Policy, episodes: range) -> list[tuple[float, int]]:
+    def _play(self, act: "_Actor", episodes: range) -> list[tuple[float, int]]:
         """The return and the length of each episode."""
-        # A remembered action costs nothing, so finite observations gain nothing from copies.
+        # A remembered action costs nothing, so numbered states gain nothing from copies.
         remember = isinstance(self.problem.observation_space, gym.spaces.Discrete)
         width = min(len(episodes), _MOST_COPIES) if self.copies and not remember else 1
         self.envs += [copy.deepcopy(self.envs[0]) for _ in range(width - len(self.envs))]
-        act = _Actor(policy, self.problem)
         played = []
-        with borrowed_globals(derive_rng(FIRST_SEED, episodes.start)), torch.no_grad():
+        with borrowed_globals(derive_rng(FIRST_SEED, episodes.start)):
             for first in range(0, len(episodes), width):
                 group = episodes[first : first + width]
                 played += self._play_together(act.remembered if remember else act, group)
@@ -95,7 +103,7 @@ class _Actor:
         self.policy, self.problem = policy, problem
         self.memory: dict[int, Sequence] = {}
 
-    def __call__(self, observations: list) -> Sequence:
+    def __call__(self, observations: list) -> np.ndarray:
         rows = np.array([self.problem.observations.encode(obs) for obs in observations])
         if not np.isfinite(rows).all():
             raise EnvError("In evaluation, the env returned NaN or infinity in an observation.")

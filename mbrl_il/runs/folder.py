@@ -5,10 +5,9 @@ reach the log. So after a kill at any moment, each file can be completed from th
 """
 
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from mbrl_il.core import Problem
 from mbrl_il.data import Transitions
@@ -19,6 +18,7 @@ from mbrl_il.runs.capture import Anchors, Capture
 from mbrl_il.runs.config import config_text
 from mbrl_il.runs.files import pack, unpack, write_atomically, writing
 from mbrl_il.runs.journal import Journal
+from mbrl_il.runs.lock import locked
 from mbrl_il.runs.metrics import Row, as_lines, read_rows
 from mbrl_il.runs.report import report
 from mbrl_il.runs.restore import Restore
@@ -39,21 +39,16 @@ def refuse_used(path: Path) -> None:
 
 
 class RunFolder:
-    """Holds the folder's lock until `close`. The system frees it if the process dies."""
+    """Holds the folder's lock until `close`."""
 
     journal: Journal
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        self._lock = filelock.FileLock(self.path / layout.LOCK, timeout=0, thread_local=False)
         self._saved_agent: Agent | None = None
         self._reported: set[str] = set()
-        with writing(path):
-            path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire()
-            except filelock.Timeout:
-                raise InputError(f"Another process is writing to {path}.") from None
+        self._opened = ExitStack()
+        self._opened.enter_context(locked(path))
 
     def write_config(self, settings: Settings) -> None:
         write_atomically(self.path / layout.CONFIG, config_text(settings).encode())
@@ -65,6 +60,7 @@ class RunFolder:
             journal.create(logs)
         stored = journal.read()
         journal.open()
+        self._opened.callback(journal.close)
         self.journal = journal
         return stored
 
@@ -122,9 +118,7 @@ class RunFolder:
         report([self.path])
 
     def close(self) -> None:
-        if hasattr(self, "journal"):
-            self.journal.close()
-        self._lock.release()
+        self._opened.close()
 
     def _report(self, lost: set[str]) -> None:
         for kind in sorted(lost - self._reported):

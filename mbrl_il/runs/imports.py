@@ -2,9 +2,11 @@
 
 import pkgutil
 import sys
+from contextlib import suppress
 from typing import Any
 
 from mbrl_il.errors import InputError, MbrlError
+from mbrl_il.runs.settings import SLOTS
 
 
 def import_path(path: str) -> Any:
@@ -15,6 +17,16 @@ def import_path(path: str) -> Any:
         raise
     except Exception as error:
         raise InputError(f"Cannot import {path!r}. {type(error).__name__}: {error}") from error
+
+
+def import_components(config: Any, *, named: bool = False) -> None:
+    """Import the user's components that a config names, so that `load` finds their classes."""
+    if named and isinstance(config, str) and ("." in config or ":" in config):
+        with suppress(InputError):  # `load` says so if the policy needs this one
+            import_path(config)
+    elif isinstance(config, dict):
+        for key, option in config.items():
+            import_components(option, named=key in (*SLOTS, "class_path"))
 
 
 def path_of(target: Any) -> str | None:

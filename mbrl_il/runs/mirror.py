@@ -36,7 +36,7 @@ class Mirror:
             import wandb
 
             self._wandb, self._own = wandb, wandb.run is None
-            self._run = self._start(folder) if self._own else wandb.run
+            self._run = self._start(folder, config.get("group")) if self._own else wandb.run
             self.id = self._run.id
             if self._own:
                 self._run.config.update(config, allow_val_change=True)
@@ -70,7 +70,7 @@ class Mirror:
                 self._run.finish()
         self._run = None
 
-    def _start(self, folder: Path | None) -> Any:
+    def _start(self, folder: Path | None, group: str | None) -> Any:
         wandb, mode = self._wandb, None
         online = wandb.setup().settings.mode in ("online", "shared")
         if online and not wandb.login(prompt=False, verify=False):
@@ -82,7 +82,13 @@ class Mirror:
         resume = "allow" if online and not mode else None
         name = folder.name if folder else None
         return wandb.init(
-            project=project, dir=folder, id=self.id, name=name, resume=resume, mode=mode
+            project=project,
+            dir=folder,
+            id=self.id,
+            name=name,
+            group=group,
+            resume=resume,
+            mode=mode,
         )
 
     def _log_regret_chart(self, rows: list[Row]) -> None:

@@ -75,7 +75,7 @@ class Run:
             raise InputError("A Run can be iterated once. Continue its folder with Run.resume.")
         self._started = True
         try:
-            with self._cleanup, _torch_threads(self.settings.threads):
+            with self._cleanup, torch_threads(self.settings.threads):
                 self._cleanup.callback(self._wind_up)
                 yield from self._rounds()
         except (MbrlError, KeyboardInterrupt, SystemExit) as stop:
@@ -107,8 +107,13 @@ class Run:
         if not budget and settings.logs is None:
             raise InputError("With steps=0 there is nothing to learn from, unless you give logs.")
         self.settings = settings = fill_defaults(settings, problem, budget)
-        with _torch_threads(settings.threads):
+        with torch_threads(settings.threads):
             self._components = build_components(settings, problem, env)
+        self._head_start = None
+        if settings.simulator is not None:
+            from mbrl_il.simulators.head_start import HeadStart  # that package builds on this one
+
+            self._head_start = HeadStart(settings, problem, env, self._components)
         self.collector, self.learner, self.planner, self.trackers = self._components.values()
         self.system = SharedSystem(
             env, problem, budget=settings.steps, limit=settings.episode_limit
@@ -162,7 +167,8 @@ class Run:
         for start, end in pairwise(progress["offsets"]):
             self.data.append(stored[start:end])
         self._train_seconds, self._mirror.id = progress["train_seconds"], progress["wandb_id"]
-        self._scores.evaluator.steps = progress["eval_steps"]
+        evaluator = self._scores.evaluator
+        evaluator.steps, evaluator.last = progress["eval_steps"], progress["eval_last"]
         self._scores.best = self._agent(self.planner.plan(), self.learner.model())
         with suppress(MbrlError):  # without the best agent, the latest takes its place
             best = read_agent(self.folder.path / layout.AGENT, self.problem.device)
@@ -171,6 +177,8 @@ class Run:
     def _rounds(self) -> Iterator[tuple[Round, Row]]:
         settings, scores = self.settings, self._scores
         self._mirror.open(as_config(settings), self.folder.path if self.folder else None)
+        if self._head_start:
+            self._train_seconds += self._head_start.train()
         parts = self.collector, self.learner, self.planner, self.data
         schedule = {"steps": settings.steps, "round_steps": self._round_steps}
         eval_seconds = scores.seconds
@@ -229,6 +237,7 @@ class Run:
             "rows": self._scores.rows,
             "train_seconds": self._train_seconds,
             "eval_steps": self._scores.evaluator.steps,
+            "eval_last": self._scores.evaluator.last,
             "wandb_id": self._mirror.id,
             "env": self._fingerprint,
         }
@@ -317,7 +326,7 @@ class Run:
 
 
 @contextmanager
-def _torch_threads(threads: int) -> Iterator[None]:
+def torch_threads(threads: int) -> Iterator[None]:
     """Small products run fastest on one thread, and denormal numbers are very slow."""
     before, flushed = torch.get_num_threads(), (torch.tensor(1e-37) / 100).item() == 0
     torch.set_num_threads(threads)

@@ -15,6 +15,7 @@ _LEAST = {
     "eval_episodes": 0,
     "eval_every": 1,
     "episode_limit": 1,
+    "simulator_steps": 1,
     "threads": 1,
     "round_steps": 1,
 }
@@ -57,6 +58,10 @@ class Settings:
     terminated: Any = _option(None, "PATH", "a known termination function (default: learned)")
     logs: Any = _option(None, "FILE", "logged transitions to learn from before any real step")
     log_columns: dict | None = _option(None, "JSON", "maps our column names to those of the logs")
+    simulator: Any = _option(None, "SPEC", "train in this simulator first, as `rank` names one")
+    simulator_steps: int | None = _option(
+        None, "N", "steps taken in the simulator (default: 2000, or 30000 for a table)"
+    )
     track_regret: bool = _option(True, "", "log regret and model error each round")
     certificate: Any = _option(
         None,
@@ -66,6 +71,7 @@ class Settings:
     )
     device: str = _option("cpu", "NAME", "the torch device")
     threads: int = _option(1, "N", "torch threads while training")
+    group: str | None = _option(None, "NAME", "pools runs in reports and on wandb")
     wandb: str | bool | None = _option(None, "PROJECT", "mirror the log to this wandb project")
 
     @staticmethod

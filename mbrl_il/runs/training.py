@@ -1,16 +1,14 @@
 """`train` and `resume`: a run to its end, with a progress bar."""
 
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from tqdm.auto import tqdm
 
 from mbrl_il.runs.agent import Agent
 from mbrl_il.runs.run import Run
+from mbrl_il.runs.signals import sigterm_as_exit
 
 
 def train(
@@ -40,28 +38,10 @@ def _finish(run: Run, progress: bool | None) -> Agent:
     hidden = None if progress is None else not progress
     total, done = run.settings.steps, run.system.steps
     bar = tqdm(desc="real steps", total=total, initial=done, unit="step", disable=hidden)
-    with _sigterm_as_exit(), bar, closing(iter(run)) as rounds:
+    with sigterm_as_exit(), bar, closing(iter(run)) as rounds:
         for _, row in rounds:
             if "eval/return" in row:
                 scores = f"return {row['eval/return']:.4g}, best {run.agent.score:.4g}"
                 bar.set_postfix_str(scores, refresh=False)
             bar.update(run.system.steps - bar.n)
     return run.agent
-
-
-@contextmanager
-def _sigterm_as_exit() -> Iterator[None]:
-    """SIGTERM unwinds the run as Ctrl-C does, unless the program handles it itself."""
-
-    def stop(number: int, frame: object) -> NoReturn:
-        raise SystemExit(128 + number)
-
-    main = threading.current_thread() is threading.main_thread()
-    ours = main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    if ours:
-        signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    finally:
-        if ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -43,8 +43,7 @@ def make_problem(settings: Settings, env: Any) -> Problem:
     spaces = env.observation_space, env.action_space
     problem = Problem(*spaces, settings.gamma, reward, terminated, device=settings.device)
     # A prime number of rows, so that a rule that mistakes the batch axis does not pass by luck.
-    action, codec = problem.actions.sample((13,), rng), problem.observations
-    obs = action.new_ones(len(action), codec.width).clamp(codec.low, codec.high)
+    obs, action = problem.observations.example(13), problem.actions.sample((13,), rng)
     apply_rules(problem, obs, action, obs, action[:, 0], action[:, 0])
     return problem
 

@@ -11,7 +11,7 @@ from mbrl_il.runs.report.page import COLOURS, Html, number, tag
 
 _WIDTH, _HEIGHT = 500, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 480, 10, 208
-_MOST_POINTS, _MOST_MARKERS, _MOST_DECADES = 400, 40, 8
+_MOST_POINTS, _MOST_MARKERS, _MOST_DECADES = 400, 40, 7
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,10 @@ def line_chart(
     return _figure(title, caption, svg, tag("ul", *keys, class_="legend"))
 
 
-def bar_chart(title: str, caption: str, bars: dict[str, float], unit: str = "") -> Html:
-    longest = max(map(abs, bars.values()), default=0)
+def bar_chart(
+    title: str, caption: str, bars: dict[str, float], *, unit: str = "", full: float = 0
+) -> Html:
+    longest = max([full, *bars.values()])
     rows = []
     for label, size in bars.items():
         bar = tag("i", style=f"width:{100 * max(size, 0) / (longest or 1):.1f}%")
@@ -69,9 +71,9 @@ def _figure(title: str, caption: str, *content: Html) -> Html:
 
 
 def _shown(line: Line, log: bool) -> Line:
-    usable = np.flatnonzero(np.isfinite(line.y) & ((line.y > 0) | (not log)))
+    usable = np.flatnonzero(np.isfinite(line.y))
     kept = usable[np.linspace(0, len(usable) - 1, min(len(usable), _MOST_POINTS)).astype(int)]
-    band = (line.band[0][kept], line.band[1][kept]) if line.band else None
+    band = (line.band[0][kept], line.band[1][kept]) if line.band and not log else None
     return Line(line.label, line.x[kept], line.y[kept], band, line.dashed)
 
 
@@ -88,6 +90,8 @@ def _axis(values: np.ndarray, start: float, end: float) -> tuple[np.ndarray, Cal
 
 
 def _log_axis(values: np.ndarray) -> tuple[np.ndarray, Callable]:
+    """What is too small for the axis, zero included, lies on its floor."""
+    values = values[values > 0] if values.max() > 0 else np.ones(1)
     high = math.floor(math.log10(values.max())) + 1
     low = max(math.floor(math.log10(values.min())), high - _MOST_DECADES)
 

@@ -13,7 +13,7 @@ from mbrl_il.runs.report.statistics import Estimate, bootstrap
 
 Groups = dict[str, list[Record]]
 
-_INCIDENTAL = {"env", "kwargs", "seed", "wandb", "threads"}
+_INCIDENTAL = {"env", "kwargs", "seed", "group", "wandb", "threads"}
 _POINTS = 60
 _METHOD = "Interquartile mean over seeds, with a 95% bootstrap interval."
 
@@ -44,7 +44,7 @@ def _groups(runs: list[Record], varied: list[str]) -> Groups:
     for run in runs:
         given = {name: run.config.get(name) for name in varied}
         parts = [f"{name} {'default' if v is None else describe(v)}" for name, v in given.items()]
-        label = ", ".join(parts) or "all runs"
+        label = run.config.get("group") or ", ".join(parts) or "all runs"
         # A seed met twice is no new sample: it is a copy, or differs in what a config cannot hold.
         repeats[key := (label, run.config.get("seed"))] += 1
         groups[label if repeats[key] == 1 else f"{label} (repeat {repeats[key]})"].append(run)

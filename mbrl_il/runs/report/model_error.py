@@ -29,16 +29,20 @@ def rollout_errors(model: Model, rows: Transitions, problem: Problem) -> Errors:
     scale = rows.next_obs.std(0, correction=0)
     discrete = torch.tensor(problem.observations.sizes, device=scale.device) > 0
 
-    def error(guess: Tensor, real: Tensor) -> float:
-        continuous = torch.where(scale > 0, (guess - real) / scale, 0).square()
-        return float(torch.where(discrete, (guess != real).float(), continuous).mean().sqrt())
+    def error(once: Tensor, again: Tensor, real: Tensor) -> float:
+        """Two independent guesses give the error of their mean, without their own noise."""
+        continuous = torch.where(scale > 0, (once - real) * (again - real) / scale**2, 0)
+        brier = ((once != real).float() + (again != real).float() - (once != again).float()) / 2
+        return float(torch.where(discrete, brier, continuous).mean().clamp(min=0).sqrt())
 
     row = integers(len(rows), (_STARTS,), rng)
-    first = imagined = rows.obs[row]
-    errors = []
+    first = once = again = rows.obs[row]
+    errors: list[list[float]] = []
     while len(errors) < _HORIZON and (not errors or len(row.unique()) >= _FEWEST):
-        imagined = model.sample(imagined, rows.action[row], rng).next_obs
-        errors.append([error(guess, rows.next_obs[row]) for guess in (imagined, first)])
+        once, again = (model.sample(obs, rows.action[row], rng).next_obs for obs in (once, again))
+        errors.append(
+            [error(*pair, rows.next_obs[row]) for pair in ((once, again), (first, first))]
+        )
         goes_on = follows[row]
-        row, imagined, first = row[goes_on] + 1, imagined[goes_on], first[goes_on]
+        row, first, once, again = row[goes_on] + 1, first[goes_on], once[goes_on], again[goes_on]
     return Errors(*np.array(errors).T)

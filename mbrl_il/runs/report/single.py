@@ -17,6 +17,11 @@ _PHASES = {
     "eval": "Evaluating",
     "save": "Saving",
 }
+_CAUSES = {
+    "Model": ("regret/from_model", "estimate/model_misfit"),
+    "Planner": ("regret/from_planner", "estimate/planner_shortfall"),
+    "Exploration": ("regret/from_exploration", "estimate/unexplored"),
+}
 _FEWEST_UNSEEN, _MOST_ROWS = 50, 50_000
 
 
@@ -27,15 +32,15 @@ def run_page(run: Record) -> str:
     settings = [(name, describe(value)) for name, value in config.items() if value is not None]
     spent = {label: run.known(f"time/{phase}_seconds") for phase, label in _PHASES.items()}
     seconds = {label: times.sum() for label, times in spent.items() if len(times)}
+    phases = bar_chart("Time by phase", "The first three are training.", seconds, unit=" s")
     return document(
         run.folder.resolve().name,
         " · ".join([run.env, *parts]),
         _verdict(run),
         _facts(run),
         section("Return", *_returns(run, plot)),
-        section("Regret", *_regret(run, plot)),
-        section("Model", *_imagination(plot), _rollout_error(run)),
-        section("Time", bar_chart("Time by phase", "The first three are training.", seconds, " s")),
+        section("Regret", *_regret(plot)),
+        section("Model and time", *_imagination(plot), _rollout_error(run), phases),
         tag("details", tag("summary", "Settings"), table(["Option", "Value"], settings)),
     )
 
@@ -62,9 +67,14 @@ class _Plotter:
 
 
 def _verdict(run: Record) -> Html:
-    found = diagnose(run.rows)
-    reasons = tag("p", f"{found.evidence} {found.advice}")
-    return tag("div", tag("strong", found.sentence), reasons, class_=f"verdict {found.culprit}")
+    found, last = diagnose(run.rows), run.rows[-1] if run.rows else {}
+    shares = {n: last[k] for n, keys in _CAUSES.items() for k in keys if last.get(k) is not None}
+    if "regret/learned" in last:
+        causes = bar_chart("Causes", "The last policy's regret, in three parts.", shares)
+    else:
+        causes = bar_chart("Signs of trouble", "In the last round, from 0 to 1.", shares, full=1)
+    words = tag("strong", found.sentence), tag("p", found.evidence), tag("p", found.advice)
+    return tag("div", tag("div", *words), causes, class_=f"figures verdict {found.culprit}")
 
 
 def _facts(run: Record) -> Html:
@@ -99,8 +109,7 @@ def _returns(run: Record, plot: _Plotter) -> list[Html]:
     ]
 
 
-def _regret(run: Record, plot: _Plotter) -> list[Html]:
-    last = run.rows[-1] if run.rows else {}
+def _regret(plot: _Plotter) -> list[Html]:
     exact = {"regret/learned": "policy just learned", "regret/mean": "mean of the policies played"}
     chain = {
         "regret/instant": "regret of the policy played",
@@ -109,15 +118,6 @@ def _regret(run: Record, plot: _Plotter) -> list[Html]:
         "chain/advantage": "advantage loss",
         "regret/bound": "Theorem C.1, on the mean",
     }
-    causes = {
-        "Model": ("regret/from_model", "estimate/model_misfit"),
-        "Planner": ("regret/from_planner", "estimate/planner_shortfall"),
-        "Exploration": ("regret/from_exploration", "estimate/unexplored"),
-    }
-    shares = {n: last[k] for n, keys in causes.items() for k in keys if last.get(k) is not None}
-    meaning = "Estimated in the last round, from 0 (no sign of it) to 1."
-    if "regret/learned" in last:
-        meaning = "The last policy's regret, in three parts that sum to it."
     return [
         plot("Exact regret", "The optimal discounted return minus the policy's.", exact),
         plot(
@@ -133,7 +133,6 @@ def _regret(run: Record, plot: _Plotter) -> list[Html]:
             "A high-probability bound on the regret, from the counts alone.",
             {"certificate/regret": "certified regret"},
         ),
-        bar_chart("Causes", meaning, shares),
     ]
 
 
@@ -177,5 +176,5 @@ def _rollout_error(run: Record) -> Html:
         Line("guessing no change", steps, errors.standing_still, dashed=True),
     ]
     source = "steps it had not seen" if unseen else "its own training steps"
-    caption = f"Root mean square along real actions, noise included, on {source}."
+    caption = f"Of the mean prediction along real actions, on {source}."
     return line_chart(title, caption, lines, "imagined steps")

@@ -1,0 +1,65 @@
+"""Many runs from one file."""
+
+import os
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mbrl_il.errors import InputError
+from mbrl_il.runs.config import read_config
+from mbrl_il.runs.lock import locked
+from mbrl_il.runs.signals import sigterm_as_exit
+from mbrl_il.runs.sweep.cluster import run_on_ray
+from mbrl_il.runs.sweep.jobs import plan_jobs
+from mbrl_il.runs.sweep.local import run_locally
+
+
+class Outcome(NamedTuple):
+    folder: Path
+    error: str | None  # None for a finished run
+    skipped: bool = False
+
+
+def sweep(
+    plan: str | Path | dict[str, Any],
+    *,
+    out: str | Path | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    say: Callable[[str], None] = lambda line: None,
+) -> list[Outcome]:
+    """Run what is not finished of `plan`, a sweep file or its contents, and write report.html.
+
+    Args:
+        out: The folder of the runs. By default the plan's `out`, or else runs/ and its name.
+        workers: Runs at once. By default one for each core.
+        ray: The address of a Ray cluster to run on.
+        say: Receives a line as each run ends.
+    """
+    config = dict(plan) if isinstance(plan, dict) else read_config(plan)
+    named = config.pop("out", None)
+    root = Path(
+        out or named or Path("runs", "sweep" if isinstance(plan, dict) else Path(plan).stem)
+    )
+    if workers is not None and workers < 1:
+        raise InputError(f"workers must be at least 1, not {workers}.")
+    jobs = plan_jobs(config, root)
+    with sigterm_as_exit(), locked(root):
+        outcomes = {job.folder: Outcome(job.folder, None, True) for job in jobs if job.finished}
+        todo = [job for job in jobs if job.folder not in outcomes]
+        say(f"{len(jobs)} runs, of which {len(outcomes)} are finished already.")
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        results = (
+            run_on_ray(todo, ray, root, workers) if ray else run_locally(todo, cores or 1, workers)
+        )
+        with closing(results):
+            for job, error in results if todo else ():
+                outcomes[job.folder] = Outcome(job.folder, error)
+                said = f"failed: {error}" if error else "finished"
+                say(f"[{len(outcomes)}/{len(jobs)}] {job.folder} {said}")
+        if finished := [job.folder for job in jobs if not outcomes[job.folder].error]:
+            from mbrl_il.runs.report import report
+
+            say(f"Report: {report(finished, root / 'report.html')}")
+    return [outcomes[job.folder] for job in jobs]

@@ -66,10 +66,11 @@ class StateAccess:
 
     `why_not_restorable` and `why_not_settable` are empty where that kind of access exists.
     Restoring or setting a state restarts the time limit's count, which is no part of the state.
+    Wrappers of the classes `besides` are left to the caller.
     """
 
-    def __init__(self, env: gym.Env) -> None:
-        stack = list(layers(env))
+    def __init__(self, env: gym.Env, *, besides: type | tuple[type, ...] = ()) -> None:
+        stack = [layer for layer in layers(env) if not isinstance(layer, besides)]
         self._clocks = [layer for layer in stack if isinstance(layer, wrappers.TimeLimit)]
         own = [layer for layer in stack if isinstance(layer, Restorable | Settable)]
         inner = own[0] if own else stack[-1]
@@ -282,6 +283,7 @@ _ADAPTERS: dict[str, type] = {
     "FrozenLakeEnv": _Table,
     "CliffWalkingEnv": _Table,
     "TaxiEnv": _Table,
+    "TableEnv": _Table,
 }
 
 
@@ -289,6 +291,6 @@ def _adapter(env: gym.Env) -> Any:
     if getattr(env, "fickle_passenger", False):
         return _FickleTaxi(env)
     for kind in type(env).__mro__:
-        if kind.__module__.startswith("gymnasium.") and kind.__name__ in _ADAPTERS:
+        if kind.__module__.startswith(("gymnasium.", "mbrl_il.")) and kind.__name__ in _ADAPTERS:
             return _ADAPTERS[kind.__name__](env)
     return None

@@ -31,6 +31,8 @@ class GenerativeCollector(MixedCollector):
             observation and one action.
     """
 
+    transient = ("_exploratory", "_paused", "_table", "_access", "_sampler", "_pairs")
+
     def __init__(
         self,
         problem: Problem,

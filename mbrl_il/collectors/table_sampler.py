@@ -1,47 +1,38 @@
 """Batches of real steps from a toy text env, drawn from the table that its `step` draws from."""
 
-from typing import Any
-
 import gymnasium as gym
 import numba
 import numpy as np
 import torch
+from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 from torch import Tensor
 
 from mbrl_il.core import Policy, Problem
 from mbrl_il.data import Transitions
-from mbrl_il.errors import EnvError
 from mbrl_il.randomness import Rng, draw_seed
 from mbrl_il.states import is_bare, layers
+from mbrl_il.tabular import FiniteMDP
+from mbrl_il.tabular.gym_table import TableEnv
+
+_TABLE_ENVS = (FrozenLakeEnv, CliffWalkingEnv, TaxiEnv, TableEnv)
 
 
 def steps_by_table(env: gym.Env) -> bool:
-    """Whether a draw from `env.unwrapped.P` is all that `env.step` does."""
-    inner = env.unwrapped
-    methods = type(inner).step, type(inner).reset
+    """Whether a draw from the table is all that `env.step` does. A step counter is more."""
     return (
         is_bare(env)
-        and all(method.__module__.startswith("gymnasium.envs.toy_text.") for method in methods)
+        and type(env.unwrapped) in _TABLE_ENVS
         and not any("step" in vars(layer) for layer in layers(env))
-        and hasattr(inner, "P")
-        and not getattr(inner, "fickle_passenger", False)
+        and not getattr(env.unwrapped, "fickle_passenger", False)
     )
 
 
 class TableSampler:
     def __init__(self, env: gym.Env, problem: Problem) -> None:
-        inner: Any = env.unwrapped
-        self.problem = problem
-        states, actions = range(problem.observations.count), range(problem.actions.count)
-        rows = [inner.P[state][action] for state in states for action in actions]
-        entries = np.array([entry for row in rows for entry in row], dtype=np.float64)
-        self.offsets = np.cumsum([0, *map(len, rows)])
-        self.prob, successor, self.reward, ends = np.ascontiguousarray(entries.T)
-        self.successor, self.ends = successor.astype(np.int64), ends > 0
-        self.start = np.cumsum(inner.initial_state_distrib, dtype=np.float64)
-        sums = np.add.reduceat(self.prob, self.offsets[:-1])
-        if self.prob.min() < 0 or not np.allclose(sums, 1):
-            raise EnvError("The env's table has negative probabilities, or rows that miss 1.")
+        mdp = FiniteMDP.from_env(env)
+        self.problem, self.start, table = problem, mdp.start.cumsum(), mdp.outcomes
+        self.offsets, self.prob, self.reward = table.offsets, table.prob, table.reward
+        self.successor, self.ends = table.next_state.astype(np.int64), table.terminated
 
     def step(self, obs: Tensor, action: Tensor, rng: Rng) -> Transitions:
         """One exploratory step from each pair."""

@@ -1,0 +1,219 @@
+"""Scores where states do not repeat: each simulator is asked about the real system's own pairs."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from mbrl_il.advantage import expected_return, observed_return, outcome_returns
+from mbrl_il.core import Model, Outcomes, Plan, Policy, Problem
+from mbrl_il.data import Dataset, Transitions
+from mbrl_il.errors import EnvError, ModelError
+from mbrl_il.learners.leader import FollowTheLeader
+from mbrl_il.networks import Inputs, inverse, moments
+from mbrl_il.planners.imagination import imagine
+from mbrl_il.randomness import Rng, categorical, integers, uniform
+from mbrl_il.simulators import uncertainty
+from mbrl_il.simulators.denoising import denoise
+from mbrl_il.simulators.env_model import EnvModel
+from mbrl_il.simulators.expert import follows, roll_out, start_observations
+from mbrl_il.simulators.expert_value import effective_horizon, fit_value
+from mbrl_il.simulators.faults import Fault, by_region, largest
+from mbrl_il.simulators.uncertainty import Measured
+
+_SCORED_ROWS = 1200
+_DRAWS = 8  # from each pair, in a random simulator
+_IMAGINED_EPISODES, _SNAPPED_TO = 32, 8
+_SIGNED_STEPS = 600  # of the expert in each simulator, roughly
+_ROLLOUT_STEPS, _HELD_OUT, _FITTING_UPDATES = 5000, 10, 1000
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a simulator says of each scored row."""
+
+    outcomes: Outcomes
+    backup: np.ndarray  # r̂ + γP̂·V
+    variance: np.ndarray  # of `backup`, as a mean of draws
+    usable: np.ndarray
+    signed: float
+    imitation: float
+    method: str
+
+
+class ContinuousScorer:
+    def __init__(
+        self, problem: Problem, rows: Transitions, expert: Policy, model: Model, rng: Rng
+    ) -> None:
+        self.problem, self.model, self.starts = problem, model, start_observations(rows)
+        self.plan = Plan(expert, fit_value(problem, model, expert, rows.obs, rng))
+        order = torch.randperm(len(rows), generator=rng, device=rng.device)
+        self.chosen = order[:_SCORED_ROWS].sort().values
+        self.all_actions, self.follows, self.rows = rows.action, follows(rows), rows[self.chosen]
+        self.inputs = Inputs(problem.observations).to(problem.device)
+        self.inputs.fit(self.rows.obs)
+        self.features = self._features(self.rows.obs, self.rows.action)
+        self.observed = _numbers(observed_return(self.rows, self.plan.value, problem.gamma))
+        explored = _numbers(self.rows.exploratory | ~self.rows.exploratory.any())
+        self.nu = (self._occupancy(rng) + explored / explored.sum()) / 2
+
+    def ask(self, simulator: gym.Env | Model, rng: Rng) -> Answer:
+        rows, usable, imitation, method = self.rows, np.ones(len(self.rows), bool), 0.0, "model"
+        model = simulator if isinstance(simulator, Model) else EnvModel(simulator, self.problem)
+        if isinstance(model, EnvModel) and model.access.why_not_settable:
+            (model, imitation), method = self._imitate(model.env, rng), "rollouts"
+        if isinstance(model, EnvModel):
+            method, model.draws = "paired", _DRAWS if model.is_random(rows, rng) else 1
+            outcomes = model.predict(rows.obs, rows.action, rng, self._history(model.memory))
+            native = map(self.problem.observations.decode, rows.obs.numpy(force=True))
+            usable = np.array([model.access.determines_state(obs) for obs in native])
+            model.draws = 1
+        else:
+            outcomes = model.predict(rows.obs, rows.action, rng)
+        returns = _numbers(outcome_returns(outcomes, self.plan.value, self.problem.gamma))
+        if not np.isfinite(returns).all():
+            raise ModelError("It predicted NaN or infinity.")
+        if not usable.any():
+            raise EnvError("No real observation determines its state.")
+        prob, draws = _numbers(outcomes.prob), returns.shape[1]
+        sampled = method == "paired" and draws > 1
+        variance = returns.var(1, ddof=1) / draws if sampled else np.zeros(len(rows))
+        backup = (prob * returns).sum(1) / prob.sum(1)
+        return Answer(
+            outcomes, backup, variance, usable, self._signed(model, rng), imitation, method
+        )
+
+    def measure(self, answers: list[Answer]) -> list[Measured]:
+        usable = np.all([answer.usable for answer in answers], 0)
+        backups, own = (np.array([getattr(a, n) for a in answers]) for n in ("backup", "variance"))
+        real = denoise(self.features, np.where(usable, self.observed, backups.mean(0)), backups)
+        # A simulator's sampling noise cancels as far as it is part of the blend.
+        shared = (real.mixture**2 * own).sum(0) + (1 - 2 * real.mixture) * own
+        horizon, replicates = 1 / (1 - self.problem.gamma), range(1 + uncertainty.BLOCKS)
+        weights = np.array([uncertainty.replicate_weights(len(usable), r) for r in replicates])
+        weights *= self.nu * usable
+        weights *= horizon / weights.sum(1, keepdims=True)
+        self._errors, measured = {}, []
+        for answer, variance in zip(answers, shared.clip(min=0), strict=True):
+            gap, predicted = self.observed - answer.backup, real.predicted - answer.backup
+            size = uncertainty.absolute(
+                *((gap, answer.variance) if real.quiet else (predicted, variance))
+            )
+            # No guess at the sign of D, made without the row's outcome, can average above |D|.
+            low = np.sign(predicted) * gap - uncertainty.excess(predicted, answer.variance)
+            self._errors[id(answer)] = size * usable
+            measured.append(
+                Measured(
+                    np.array([size, low, np.abs(gap)]) @ weights.T,
+                    noise=0.0,
+                    rounding=uncertainty.rounding(self.observed, horizon),
+                    imitation=answer.imitation,
+                    signed=answer.signed,
+                    prediction_error=float(weights[0] @ self._distance(answer.outcomes) / horizon),
+                    method=answer.method,
+                    coverage=float(self.nu @ usable),
+                )
+            )
+        return measured
+
+    def faults(self, answer: Answer) -> dict[str, list[Fault]]:
+        """A dimension's error is what the simulator's value for it alone does to the return."""
+        rows, outcomes, problem = self.rows, answer.outcomes, self.problem
+        real = rows.next_obs[:, None].expand_as(outcomes.next_obs)
+        reward, continues = rows.reward[:, None], 1.0 * ~rows.terminated[:, None]
+        swapped = torch.eye(real.shape[-1], dtype=torch.bool, device=real.device)
+        variants = [(real, outcomes.reward, continues), (real, reward, outcomes.continues)]
+        variants += [(outcomes.next_obs.where(one, real), reward, continues) for one in swapped]
+        backups = (self._backup(Outcomes(outcomes.prob, *variant)) for variant in variants)
+        effects = [self.nu * answer.usable @ np.abs(backup - self.observed) for backup in backups]
+        errors = self._errors[id(answer)]
+        return {
+            "states": by_region(problem.observations, rows.obs, self.nu, errors),
+            "actions": by_region(problem.actions, rows.action, self.nu, errors),
+            "dimensions": largest(
+                ["reward", "termination", *problem.observations.names], np.array(effects)
+            ),
+        }
+
+    def _occupancy(self, rng: Rng) -> np.ndarray:
+        """The expert's, imagined in the learned model, and moved to the nearest real pairs."""
+        problem, act = self.problem, self.plan.policy.act
+        starts = self.starts[integers(len(self.starts), (_IMAGINED_EPISODES,), rng)]
+        rollout = imagine(self.model, act, starts, effective_horizon(problem.gamma), rng)
+        discount = problem.gamma ** np.arange(len(rollout.reward))[:, None]
+        obs, mass = (
+            rollout.obs[:-1].flatten(0, 1),
+            (_numbers(rollout.alive()[:-1]) * discount).ravel(),
+        )
+        count = min(_SNAPPED_TO, len(self.rows))
+        nearest = KDTree(self.features).query(self._features(obs, act(obs)), count)[1]
+        return np.bincount(nearest.ravel(), mass.repeat(count), len(self.rows)) / (
+            count * mass.sum()
+        )
+
+    def _signed(self, model: Model, rng: Rng) -> float:
+        """H·E over the simulator's own occupancy of its backup less the learned real one."""
+        gamma, memory = self.problem.gamma, getattr(model, "memory", 0)
+        walks = max(math.ceil(_SIGNED_STEPS * (1 - gamma)), 4)
+        obs = self.starts[integers(len(self.starts), (walks,), rng)]
+        history = obs.new_full((walks, memory, self.problem.actions.width), math.nan)
+        # Stratified geometric lengths: a share γᵗ of the walks reaches step t.
+        staying, visited = (torch.arange(walks, device=obs.device) + 0.5) / walks, []
+        while len(obs):
+            action = self.plan.policy.act(obs)
+            predict = partial(model.predict, history=history) if memory else model.predict
+            outcomes = predict(obs, action, rng)
+            drawn = torch.arange(len(obs), device=obs.device), categorical(outcomes.prob, rng)
+            step = outcomes.next_obs[drawn], outcomes.reward[drawn], outcomes.continues[drawn]
+            visited.append((obs, action, *step))
+            goes_on = (staying < gamma ** len(visited)) & (uniform((len(obs),), rng) < step[2])
+            history = torch.cat([history, action[:, None]], 1)[goes_on, 1:]
+            obs, staying = step[0][goes_on], staying[goes_on]
+        obs, action, next_obs, reward, continues = map(torch.cat, zip(*visited, strict=True))
+        simulated = _numbers(reward + gamma * continues * self.plan.value(next_obs))
+        return float((simulated - self._backup(self.model.predict(obs, action, rng))).sum() / walks)
+
+    def _imitate(self, env: gym.Env, rng: Rng) -> tuple[Model, float]:
+        """A model fitted to the simulator's rollouts, and the score that its own error can add."""
+        rows = roll_out(env, self.problem, self.plan.policy, _ROLLOUT_STEPS, rng)
+        held_out = torch.arange(len(rows), device=rng.device) % _HELD_OUT == 0
+        with torch.enable_grad():
+            learner = FollowTheLeader(self.problem, updates=_FITTING_UPDATES)
+            learner.update(Dataset(rows[~held_out]), self.plan.value, rng)
+        model, rows = learner.model(), rows[held_out]
+        observed = _numbers(observed_return(rows, self.plan.value, self.problem.gamma))
+        error = np.abs(self._backup(model.predict(rows.obs, rows.action, rng)) - observed).mean()
+        return model, float(error / (1 - self.problem.gamma))
+
+    def _history(self, length: int) -> Tensor:
+        """The actions before each scored row: [n, length, width], NaN before its episode."""
+        index, known = self.chosen, torch.ones_like(self.chosen, dtype=torch.bool)
+        history = self.rows.action.new_empty(len(index), length, self.problem.actions.width)
+        for slot in reversed(range(length)):
+            known, index = known & self.follows[index], (index - 1).clamp(min=0)
+            history[:, slot] = self.all_actions[index].where(known[:, None], math.nan)
+        return history
+
+    def _distance(self, outcomes: Outcomes) -> np.ndarray:
+        """Each row's root mean square error, in deviations of each column's real change."""
+        features = self.problem.observations.features
+        real = features(self.rows.next_obs)
+        mean = (outcomes.prob[..., None] * features(outcomes.next_obs)).sum(1)
+        gain = inverse(moments(real - features(self.rows.obs))[1])
+        return _numbers(((mean - real) * gain).square().mean(-1).sqrt())
+
+    def _backup(self, outcomes: Outcomes) -> np.ndarray:
+        return _numbers(expected_return(outcomes, self.plan.value, self.problem.gamma))
+
+    def _features(self, obs: Tensor, action: Tensor) -> np.ndarray:
+        actions = Inputs(self.problem.actions).to(self.problem.device).fit_bounds()
+        return _numbers(torch.cat([self.inputs(obs), actions(action)], -1))
+
+
+def _numbers(tensor: Tensor) -> np.ndarray:
+    return tensor.double().numpy(force=True)

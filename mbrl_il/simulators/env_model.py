@@ -1,0 +1,79 @@
+"""A simulator whose state can be set, asked about any pairs as a model would be."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from mbrl_il.core import Model, Outcomes, Problem
+from mbrl_il.data import Transitions
+from mbrl_il.errors import EnvError
+from mbrl_il.randomness import Rng, draw_seed
+from mbrl_il.simulators.actuators import ActionDelay
+from mbrl_il.states import StateAccess, layers
+
+_PROBED_ROWS = 100
+
+
+class EnvModel(Model):
+    """Sets the env to each observation in turn, and steps it `draws` times from there.
+
+    `history` [B, L, action width] holds the actions before each row, oldest first, with NaN
+    before an episode's start. A delayed actuator needs the last `memory` of them.
+    """
+
+    def __init__(self, env: gym.Env, problem: Problem) -> None:
+        self.env, self.problem, self.draws = env, problem, 1
+        self.access = StateAccess(env, besides=ActionDelay)
+        self.delays = [layer for layer in layers(env) if isinstance(layer, ActionDelay)]
+        self.memory = sum(delay.steps for delay in self.delays)
+        self._seeded_by: Rng | None = None
+
+    def predict(
+        self, obs: Tensor, action: Tensor, rng: Rng, history: Tensor | None = None
+    ) -> Outcomes:
+        given = (obs, action, history if history is not None else action[:, None][:, :0])
+        obs, action, history = (part.repeat_interleave(self.draws, 0) for part in given)
+        steps = self.step(obs, action, rng, history)
+        reward, ended = (part.view(-1, self.draws) for part in (steps.reward, steps.terminated))
+        next_obs = steps.next_obs.view(*reward.shape, -1)
+        return Outcomes(torch.full_like(reward, 1 / self.draws), next_obs, reward, 1.0 * ~ended)
+
+    def step(self, obs: Tensor, action: Tensor, rng: Rng, history: Tensor) -> Transitions:
+        """One step from each pair."""
+        observations, actions = self.problem.observations, self.problem.actions
+        rows = (part.numpy(force=True) for part in (obs, action, history))
+        results = np.empty((len(obs), observations.width + 2), np.float32)
+        try:
+            if rng is not self._seeded_by:
+                self._seeded_by = rng
+                self.env.reset(seed=draw_seed(rng))
+            for result, shown, chosen, earlier in zip(results, *rows, strict=True):
+                self.access.set_observation(observations.decode(shown))
+                if self.delays:
+                    self._recall([actions.decode(a) for a in earlier if not np.isnan(a[0])])
+                after, reward, ended, cut, _ = self.env.step(actions.decode(chosen))
+                result[:-2], result[-2:-1], result[-1] = observations.encode(after), reward, ended
+                if ended or cut:  # wrappers may insist on it
+                    self.env.reset()
+        except Exception as error:
+            raise EnvError(f"It raised {type(error).__name__}: {error}") from error
+        if not np.isfinite(results).all():
+            raise EnvError("It returned NaN or infinity.")
+        columns = torch.from_numpy(results).to(obs.device)
+        next_obs, reward, terminated = columns[:, :-2], columns[:, -2], columns[:, -1] > 0
+        return Transitions(obs, action, reward, next_obs, terminated, torch.ones_like(reward))
+
+    def is_random(self, rows: Transitions, rng: Rng) -> bool:
+        """Whether a second step from the same pairs ends elsewhere."""
+        rows = rows[:: max(1, len(rows) // _PROBED_ROWS)]
+        unknown = rows.action[:, None][:, :0]
+        twice = [self.step(rows.obs, rows.action, rng, unknown).to_matrix() for _ in range(2)]
+        return not torch.equal(*twice)
+
+    def _recall(self, actions: list[Any]) -> None:
+        for delay in self.delays:  # an inner delay has seen only what the outer ones passed on
+            delay.recall(actions)
+            actions = ([delay.idle] * delay.steps + actions)[: len(actions)]

@@ -1,0 +1,92 @@
+"""Pays once for real data, and learns an approximate expert from it."""
+
+from typing import Any
+
+import gymnasium as gym
+import torch
+from torch import Tensor
+
+from mbrl_il.collectors.episodes import EpisodeCollector
+from mbrl_il.core import Metrics, Model, Plan, Planner, Policy, Problem
+from mbrl_il.data import Dataset, Transitions
+from mbrl_il.errors import InputError
+from mbrl_il.policies import ExternalPolicy, UniformPolicy, ZeroValue
+from mbrl_il.randomness import Rng
+from mbrl_il.runs.agent import Agent
+from mbrl_il.runs.imports import import_path
+from mbrl_il.simulators.candidates import loaded
+from mbrl_il.system import System
+
+
+class BroughtPolicy(Planner):
+    """Plans nothing: the expert is the user's own policy, function, agent or SB3 model."""
+
+    def __init__(self, problem: Problem, *, expert: Any) -> None:
+        expert = loaded(expert)
+        expert = import_path(expert) if isinstance(expert, str) else expert
+        expert = expert.policy if isinstance(expert, Agent) else expert
+        self._policy = expert = expert if isinstance(expert, Policy) else _Foreign(problem, expert)
+        obs = torch.zeros(2, problem.observations.width, device=problem.device)
+        try:
+            action = expert.act(obs.clamp(problem.observations.low, problem.observations.high))
+        except Exception as error:
+            raise InputError(
+                "The expert must be an agent, an SB3 model, or a function from one observation "
+                f"of {problem.observation_space} to one action. {type(error).__name__}: {error}"
+            ) from error
+        if action.shape != (2, problem.actions.width):
+            raise InputError(f"The expert's actions are not those of {problem.action_space}.")
+
+    def update(self, model: Model, data: Dataset, rng: Rng) -> Metrics:
+        return {}
+
+    def plan(self) -> Plan:
+        return Plan(self._policy, ZeroValue())
+
+
+class _Foreign(ExternalPolicy):
+    transient = ("source",)  # the user keeps it
+
+    def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
+        if not hasattr(self.source, "observation_space"):
+            return super().act(obs)
+        # SB3's `predict` takes a whole batch in about the time of one row.
+        chosen = self._one(self.observations.decode(obs.numpy(force=True)))
+        return torch.from_numpy(self.actions.encode(chosen)).to(obs.device)
+
+
+class OnlySpaces(gym.Env):
+    """Stands for a real system of which there are only logs."""
+
+    def __init__(self, like: Any) -> None:
+        self.observation_space, self.action_space = like.observation_space, like.action_space
+
+
+def follows(rows: Transitions) -> Tensor:
+    """Whether each row continues the episode of the row before it: [B]."""
+    linked = (rows.next_obs[:-1] == rows.obs[1:]).all(-1) & (rows.step[1:] != 0)
+    return torch.cat([linked.new_zeros(1), linked & ~(rows.terminated | rows.truncated)[:-1]])
+
+
+def start_observations(rows: Transitions) -> Tensor:
+    """Those that are marked as an episode's first, or else those that follow no row."""
+    marked = rows.step == 0
+    return rows.obs[marked if marked.any() else ~follows(rows)]
+
+
+def roll_out(env: gym.Env, problem: Problem, expert: Policy, n: int, rng: Rng) -> Transitions:
+    """`n` steps of a simulator from its resets: the expert's, uniform ones, and a mix."""
+    collector = EpisodeCollector(problem, explore_share=0.25)
+    collector.system = System(env, problem)
+    return collector.collect(_Distracted(expert, problem), n, rng)
+
+
+class _Distracted(Policy):
+    """The expert with some uniform actions, which reach the pairs beside its path."""
+
+    def __init__(self, expert: Policy, problem: Problem) -> None:
+        self.expert, self.uniform = expert, UniformPolicy(problem.actions)
+
+    def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
+        distracted = torch.rand((), generator=rng, device=obs.device) < 0.3
+        return (self.uniform if distracted else self.expert).act(obs, rng)

@@ -1,0 +1,190 @@
+"""Starts Algorithm 1 from a simulator, as its initial model and policy.
+
+The run's own learner and planner first train in the simulator. Its steps then stay beneath the
+real ones as a light prior: without them, the first few real steps would erase what was learned.
+"""
+
+import time
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from mbrl_il import defaults
+from mbrl_il.collectors.episodes import EpisodeCollector
+from mbrl_il.collectors.rare_pairs import RarePairs
+from mbrl_il.core import Metrics, Model, ModelLearner, Plan, Planner, Problem, Value
+from mbrl_il.data import Dataset, Transitions
+from mbrl_il.learners.counts import CountLearner
+from mbrl_il.planners.value_iteration import ValueIteration
+from mbrl_il.randomness import Rng, borrowed_globals, derive_rng, draw_seed, uniform
+from mbrl_il.runs.settings import Settings
+from mbrl_il.runs.wiring import build
+from mbrl_il.simulators.candidates import blaming, checked_simulator, make_simulator
+from mbrl_il.system import System, episode_limit
+from mbrl_il.tabular import FiniteMDP, NoTableError
+from mbrl_il.trainer import run_rounds
+
+SIMULATED_WEIGHT = 0.1  # of a simulated step, beside a real one
+PRIOR_VISITS = 10.0  # real visits that a simulator's table is worth, for each pair
+_STEPS, _TABLE_STEPS = 2000, 30_000
+_RESETS = 8  # of the real env, for a model's start states
+
+
+class HeadStart:
+    """Wraps the learner and the planner in `components`. Call `train` before the first round."""
+
+    def __init__(
+        self, settings: Settings, problem: Problem, real: gym.Env, components: dict[str, Any]
+    ) -> None:
+        self.settings, self.problem, self.real = settings, problem, real
+        with blaming("The simulator"), borrowed_globals(derive_rng(settings.seed, 0, "env")):
+            made = make_simulator(settings.simulator, settings.env, settings.kwargs)
+            self.simulator = checked_simulator(made, problem, real)
+        self.learner, self.planner, self.prior = (
+            components["learner"],
+            components["planner"],
+            Prior(),
+        )
+        components["learner"] = PrimedLearner(self.learner, self.prior)
+        components["planner"] = PrimedPlanner(self.planner, self.prior)
+
+    def train(self) -> float:
+        """Returns the seconds taken: none in a resumed run, whose checkpoint holds the result."""
+        if self.prior.rows is not None:
+            return 0.0
+        start = time.perf_counter()
+        settings, problem, data = self.settings, self.problem, Dataset()
+        seed = draw_seed(derive_rng(settings.seed, 0, "simulator"))
+        backlog, steps, weight = [], settings.simulator_steps or _STEPS, SIMULATED_WEIGHT
+        with blaming("The simulator"):
+            if defaults.uses_table(problem, 0) or settings.learner == "counts":
+                backlog, steps, weight = [self._table_rows(seed)], 0, 1.0
+            env = self.simulator
+            if isinstance(env, Model):
+                env = _ModelEnv(env, problem, self.real)
+            explorer = build("explorer", defaults.default_names(problem, 0)["explorer"], problem)
+            collector = EpisodeCollector(problem, explorer=explorer)
+            collector.system = System(env, problem, limit=episode_limit(self.real))
+            parts = collector, self.learner, self.planner, data
+            schedule = defaults.round_schedule(table=False)
+            for _ in run_rounds(
+                *parts, steps=steps, round_steps=schedule, seed=seed, backlog=backlog
+            ):
+                pass
+        rows = data.all().map(torch.clone)
+        self.prior.rows, self.prior.offsets = (
+            replace(rows, weight=weight * rows.weight),
+            data.offsets,
+        )
+        return time.perf_counter() - start
+
+    def _table_rows(self, seed: int) -> Transitions:
+        """Each outcome of the simulator's table, weighted by its probability."""
+        problem = self.problem
+        if isinstance(self.simulator, Model):
+            table = FiniteMDP.from_model(self.simulator, problem).outcomes
+        else:
+            try:
+                table = FiniteMDP.from_env(self.simulator).outcomes
+            except NoTableError:
+                return self._explored_rows(self.simulator, seed)
+        columns = (
+            *np.divmod(table.pair, problem.actions.count),
+            table.next_state,
+            table.reward,
+            table.terminated,
+        )
+        state, action, successor, reward, ended, weight = (
+            torch.tensor(column, device=problem.device)
+            for column in (*columns, table.prob * PRIOR_VISITS)
+        )
+        obs, next_obs = problem.observations.rows(state), problem.observations.rows(successor)
+        return Transitions(
+            obs, problem.actions.rows(action), reward.float(), next_obs, ended, weight.float()
+        )
+
+    def _explored_rows(self, env: gym.Env, seed: int) -> Transitions:
+        problem, data = self.problem, Dataset()
+        collector = EpisodeCollector(problem, explorer=RarePairs(problem))
+        collector.system = System(env, problem)
+        parts = collector, CountLearner(problem), ValueIteration(problem), data
+        steps, schedule = (
+            self.settings.simulator_steps or _TABLE_STEPS,
+            defaults.round_schedule(True),
+        )
+        for _ in run_rounds(*parts, steps=steps, round_steps=schedule, seed=seed):
+            pass
+        rows = data.all()
+        pairs = torch.column_stack([rows.obs, rows.action])
+        _, pair, counts = pairs.unique(dim=0, return_inverse=True, return_counts=True)
+        return replace(rows, weight=(PRIOR_VISITS / counts[pair]).clamp(max=1))
+
+
+class Prior:
+    """The simulated steps, in the rounds in which the learner met them."""
+
+    transient = ("_joined",)
+
+    def __init__(self) -> None:
+        self.rows: Transitions | None = None
+        self.offsets = [0]
+        self._joined = Dataset()
+
+    def beneath(self, real: Dataset) -> Dataset:
+        """The simulated rounds, and then the real ones."""
+        if self.rows is not None and not self._joined.rounds:
+            self._joined = Dataset(*(self.rows[start:end] for start, end in pairwise(self.offsets)))
+        for index in range(self._joined.rounds - len(self.offsets) + 1, real.rounds):
+            self._joined.append(real.batch(index))
+        return self._joined
+
+
+class PrimedLearner(ModelLearner):
+    def __init__(self, learner: ModelLearner, prior: Prior) -> None:
+        self.learner, self.prior = learner, prior
+
+    def update(self, data: Dataset, value: Value, rng: Rng) -> Metrics:
+        return self.learner.update(self.prior.beneath(data), value, rng)
+
+    def model(self) -> Model:
+        return self.learner.model()
+
+
+class PrimedPlanner(Planner):
+    def __init__(self, planner: Planner, prior: Prior) -> None:
+        self.planner, self.prior = planner, prior
+
+    def update(self, model: Model, data: Dataset, rng: Rng) -> Metrics:
+        return self.planner.update(model, self.prior.beneath(data), rng)
+
+    def plan(self) -> Plan:
+        return self.planner.plan()
+
+
+class _ModelEnv(gym.Env):
+    """A model as an env. It starts where a few resets of the real env do, and never steps it."""
+
+    def __init__(self, model: Model, problem: Problem, real: gym.Env) -> None:
+        self.model, self.problem, self.system = model, problem, System(real, problem)
+        self.observation_space, self.action_space = problem.observation_space, problem.action_space
+        self.starts: list[Tensor] = []
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        self.starts = self.starts or [self.system.reset(start) for start in range(_RESETS)]
+        self.rng = derive_rng(seed or 0, device=self.problem.device)
+        self.obs = self.starts[draw_seed(self.rng) % _RESETS]
+        return self._shown(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        chosen = self.obs.new_tensor(self.problem.actions.encode(action))[None]
+        step = self.model.sample(self.obs, chosen, self.rng)
+        self.obs, ended = step.next_obs, bool(uniform((1,), self.rng) >= step.continues)
+        return self._shown(), float(step.reward), ended, False, {}
+
+    def _shown(self) -> Any:
+        return self.problem.observations.decode(self.obs[0].numpy(force=True))

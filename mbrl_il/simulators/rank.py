@@ -1,0 +1,197 @@
+"""Section 3.3 of the paper: which simulator should a policy for the real system be trained in?"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import torch
+from tqdm.auto import tqdm
+
+from mbrl_il import defaults
+from mbrl_il.core import Model
+from mbrl_il.errors import EnvError, InputError, MbrlError
+from mbrl_il.logs import write_transitions
+from mbrl_il.randomness import borrowed_globals, derive_rng
+from mbrl_il.runs.agent import Agent
+from mbrl_il.runs.config import expanded
+from mbrl_il.runs.environments import make_env
+from mbrl_il.runs.mirror import mirror_table
+from mbrl_il.runs.run import torch_threads
+from mbrl_il.runs.settings import Settings
+from mbrl_il.runs.training import train
+from mbrl_il.runs.wiring import make_problem
+from mbrl_il.simulators.candidates import MAX_CANDIDATES, blaming, checked_simulator, make_simulator
+from mbrl_il.simulators.continuous import ContinuousScorer
+from mbrl_il.simulators.expert import BroughtPolicy, OnlySpaces
+from mbrl_il.simulators.finite import FiniteScorer
+from mbrl_il.simulators.ranking import RankedSimulator, Ranking
+from mbrl_il.simulators.uncertainty import BLOCKS, Measured, ties
+
+MIN_ROWS = 2 * BLOCKS
+_DEFAULT_STEPS, _DEFAULT_TABLE_STEPS = 2000, 20_000
+_ROUNDS, _TABLE_ROUNDS = 8, 100  # an approximate expert is enough
+_LOW_COVERAGE = 0.9
+
+
+def rank(
+    real: Any,
+    simulators: Mapping[str, Any] | Sequence[Any],
+    *,
+    steps: int | None = None,
+    seed: int = 0,
+    logs: Any = None,
+    expert: Any = None,
+    out: str | Path | None = None,
+    wandb: str | bool | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Ranking:
+    """Rank `simulators`, best first, by their error in what an expert's real value depends on.
+
+    Args:
+        real: The real system, as `train` takes it, or None if there are only logs.
+        simulators: By name: envs, ids, factories, mappings of `perturbed`'s options, models,
+            agents, run folders or `FiniteMDP`s.
+        steps: The most real steps. By default 0 with logs, else 2,000 (20,000 for a table).
+        logs: Real transitions: a file, or `Transitions`.
+        expert: An agent, an SB3 model, or a function from an observation to an action, or a
+            run folder or import path. By default one is learned from the real data.
+        out: A new folder for the ranking and for the expert's run, which keeps the real steps.
+        wandb: A project to mirror the ranking table to.
+        options: Of `train`, for learning the expert, such as `gamma` or `log_columns`.
+    """
+    settings = Settings.checked(
+        expanded(
+            {"env": "logs" if real is None else real, "steps": steps or 0, "seed": seed}, options
+        )
+    )
+    built = _build(simulators, settings)
+    if real is None and (logs is None or steps):
+        raise InputError("Without a real env, give logs and no steps.")
+    with borrowed_globals(derive_rng(seed, 0, "env")):
+        env = _like(built) if real is None else make_env(real, options.pop("kwargs", None))
+    problem = make_problem(settings, env)
+    for name, simulator in built.items():
+        with blaming(f"Simulator {name!r}"), borrowed_globals(derive_rng(seed, 0, "check")):
+            checked_simulator(simulator, problem, env)
+
+    if steps is None:
+        table = defaults.uses_table(problem, _DEFAULT_TABLE_STEPS)
+        steps = 0 if logs is not None else _DEFAULT_TABLE_STEPS if table else _DEFAULT_STEPS
+    if logs is None and steps < MIN_ROWS:
+        raise InputError(f"Ranking needs at least {MIN_ROWS} real steps, not {steps}.")
+    rounds = _TABLE_ROUNDS if defaults.uses_table(problem, steps) else _ROUNDS
+    chosen: dict[str, Any] = {
+        "eval_episodes": 0,
+        "track_regret": False,
+        "round_steps": max(math.ceil(steps / rounds), 50),
+    }
+    if expert is not None:
+        chosen["planner"] = partial(BroughtPolicy, expert=expert)
+    if isinstance(real, str):  # by its name, so that the run's config can make it again
+        env.close()
+        env, chosen["kwargs"] = real, settings.kwargs
+    agent = train(
+        env, steps=steps, seed=seed, logs=logs, out=out, progress=progress, **chosen | options
+    )
+    if len(agent.data) < MIN_ROWS:
+        raise InputError(f"Ranking needs at least {MIN_ROWS} real steps, not {len(agent.data)}.")
+
+    if out is not None and steps:
+        write_transitions(Path(out, "real.csv"), agent.data.all(), problem)
+    with torch_threads(settings.threads), torch.no_grad():
+        ranking = _score(agent, built, seed, steps, progress)
+    if out is not None:
+        ranking.save(out)
+    table_rows = [asdict(row) | {"ties": ", ".join(row.ties)} for row in ranking]
+    mirror_table(wandb, "ranking", table_rows, {"real_steps": steps, "seed": seed})
+    return ranking
+
+
+def _score(
+    agent: Agent, simulators: dict[str, Any], seed: int, steps: int, progress: bool | None
+) -> Ranking:
+    problem, rows = agent.problem, agent.data.all()
+    with borrowed_globals(rng := derive_rng(seed, 0, "value", problem.device)):
+        scorer: Any = (
+            FiniteScorer(problem, rows, agent.policy)
+            if defaults.uses_table(problem, len(rows))
+            else ContinuousScorer(problem, rows, agent.policy, agent.model, rng)
+        )
+    answers, failed = {}, []
+    hidden = None if progress is None else not progress
+    for name, simulator in tqdm(simulators.items(), desc="simulators", disable=hidden):
+        # The same draws for each, so that noise cancels in their differences.
+        with borrowed_globals(rng := derive_rng(seed, 0, "simulator", problem.device)):
+            try:
+                answers[name] = scorer.ask(simulator, rng)
+            except MbrlError as error:  # the real steps are paid for, so the others go on
+                failed.append(RankedSimulator(name, error=str(error)))
+    notes = [f"{row.name} failed. {row.error}" for row in failed]
+    if not answers:
+        raise EnvError(" ".join(["No simulator could be scored.", *notes]))
+
+    measured = dict(zip(answers, scorer.measure(list(answers.values())), strict=True))
+    ranked = _rows(measured)
+    if rows.reward.min() == rows.reward.max() and not (rows.reward.any() and rows.terminated.any()):
+        notes.append(
+            "Every real step paid the same, so the expert's value is flat and errors in the "
+            "dynamics go unseen. Spend more real steps, or bring an expert."
+        )
+    notes += [
+        f"{row.name} could be compared on only {row.coverage:.0%} of the real data."
+        for row in ranked
+        if row.coverage < _LOW_COVERAGE
+    ]
+    best = ranked[0]
+    faults = scorer.faults(answers[best.name]) if best.score > measured[best.name].rounding else {}
+    expert = replace(agent, value=scorer.plan.value)
+    return Ranking((*ranked, *failed), faults, expert, steps, tuple(notes))
+
+
+def _rows(measured: dict[str, Measured]) -> list[RankedSimulator]:
+    names = sorted(
+        measured, key=lambda n: (measured[n].estimates[0, 0], measured[n].prediction_error)
+    )
+    ordered, rows = [measured[name] for name in names], []
+    for name, each, tied in zip(names, ordered, ties(ordered), strict=True):
+        others = tuple(
+            other for other, tie in zip(names, tied, strict=True) if tie and other != name
+        )
+        figures = *each.interval(), each.signed, each.prediction_error, each.regret
+        rows.append(RankedSimulator(name, *figures, others, each.method, each.coverage))
+    return rows
+
+
+def _build(simulators: Any, settings: Settings) -> dict[str, gym.Env | Model]:
+    if isinstance(simulators, list | tuple):
+        names = [each if isinstance(each, str) else f"#{i}" for i, each in enumerate(simulators)]
+        given = list(zip(names, simulators, strict=True))
+    elif isinstance(simulators, Mapping):
+        given = [(str(name), spec) for name, spec in simulators.items()]
+    else:
+        raise InputError(
+            f"Give the simulators as a mapping of names, or a list, not {simulators!r}."
+        )
+    if not 0 < len(given) <= MAX_CANDIDATES:
+        raise InputError(f"Give 1 to {MAX_CANDIDATES} simulators, not {len(given)}.")
+    built = {}
+    for name, spec in given:
+        if name in built:
+            raise InputError(f"Two simulators are named {name!r}.")
+        with blaming(f"Simulator {name!r}"), borrowed_globals(derive_rng(settings.seed, 0, "env")):
+            built[name] = make_simulator(spec, settings.env, settings.kwargs)
+    return built
+
+
+def _like(simulators: dict[str, Any]) -> gym.Env:
+    for simulator in simulators.values():
+        if hasattr(spaces := getattr(simulator, "problem", simulator), "observation_space"):
+            return OnlySpaces(spaces)
+    raise InputError(
+        "No simulator has spaces to read the logs by. Give the real env, with steps=0."
+    )

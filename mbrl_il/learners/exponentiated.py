@@ -45,9 +45,9 @@ class ExponentiatedGradient(OracleLearner):
         }
         if not simplices.issuperset(map(id, self.parameters)):
             raise InputError(
-                f"Exponentiated gradient moves probabilities, but {type(self.network).__name__} has "
-                "other parameters. Use the model 'table', 'low-rank' or 'mixture', or the learner "
-                "'ogd'."
+                f"Exponentiated gradient moves probabilities, but {type(self.network).__name__} "
+                "has other parameters. Use the model 'table', 'low-rank' or 'mixture', or the "
+                "learner 'ogd'."
             )
         self.batch_size, self.rate = batch_size, rate
         self.steps = [tensor.new_zeros(len(tensor), 1) for tensor in self.parameters]

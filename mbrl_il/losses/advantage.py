@@ -94,11 +94,14 @@ class AdvantageSurrogate(WeightedSum):
     likelihood keeps the model learning while the value is still flat or wrong.
 
     Args:
-        weight: Of the model-advantage, where the likelihood has 1.
+        weight: Of the model-advantage, where the likelihood has 1. By default 100 if the
+            observations are finite, and otherwise 10.
     """
 
-    def __init__(self, problem: Problem, *, weight: float = 1.0) -> None:
+    def __init__(self, problem: Problem, *, weight: float | None = None) -> None:
         codec = problem.observations
+        if weight is None:
+            weight = 100.0 if codec.finite else 10.0
         forms: list[Loss] = [FirstOrderAdvantage(problem)] if codec.continuous else []
         forms += [SquaredAdvantage(problem)] if codec.categorical else []
         weights = [1.0] + [weight / len(forms)] * len(forms)

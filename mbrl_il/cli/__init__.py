@@ -22,6 +22,7 @@ COMMANDS = {
     "export": "write a run's policy for use without mbrl-il",
     "report": "write an HTML page about a run, or compare runs",
     "sweep": "run seeds x settings x envs, locally or on Ray",
+    "rank": "say which simulator to train in, from a little real data",
     "solve": "compute the optimal policy of an env that has a table",
 }
 

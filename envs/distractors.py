@@ -43,7 +43,15 @@ class Distractors(gym.Wrapper):
         return np.concatenate([obs, self.state], dtype=np.float32)
 
 
-def distracted(env: str = "Pendulum-v1", count: int = 20, noise: float = 0.0) -> gym.Env:
-    """A Gymnasium id with distractors, and with noisy actions if `noise` is above 0."""
+def distracted(
+    env: str = "Pendulum-v1", count: int = 20, noise: float = 0.0, levels: int = 0
+) -> gym.Env:
+    """A Gymnasium id with `count` distractors.
+
+    Args:
+        noise: Of the actions, as `ActionNoise` takes it.
+        levels: If above 0, the number of discrete values that replace each Box action.
+    """
     made = gym.make(env, disable_env_checker=True)
+    made = gym.wrappers.DiscretizeAction(made, levels) if levels else made
     return Distractors(ActionNoise(made, noise) if noise else made, count)

@@ -14,13 +14,15 @@ class OnlineGradientDescent(OracleLearner):
     The step is `rate` / √(Σ squared gradients so far), so the loss's scale does not matter.
 
     Args:
-        model: By default an `Ensemble`.
-        loss: By default the likelihood plus the advantage surrogate.
+        model: By default a `FullTable` on a small finite problem, and otherwise an `Ensemble`.
+        loss: By default the likelihood plus the advantage surrogate, with equal weights.
         batch_size: Rows a step. With None, a round is one step, as in the paper.
         rate: The size of the first step.
         radius: How far each parameter may move from where it began.
         per_coordinate: Sum the squares for each parameter apart, which suits rare table rows.
     """
+
+    advantage_weight = 1.0  # one pass cannot average out the noise of a larger one
 
     def __init__(
         self,

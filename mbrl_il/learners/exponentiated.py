@@ -24,10 +24,12 @@ class ExponentiatedGradient(OracleLearner):
     Args:
         model: A `FullTable` (the default), a `LowRankTable`, a `Mixture`, or any other model
             whose parameters are all in `Simplex` modules.
-        loss: By default the likelihood plus the advantage surrogate.
+        loss: By default the likelihood plus the advantage surrogate, with equal weights.
         batch_size: Rows a step. With None, a round is one step, as in the paper.
         rate: A factor on η.
     """
+
+    advantage_weight = 1.0  # one pass cannot average out the noise of a larger one
 
     def __init__(
         self,

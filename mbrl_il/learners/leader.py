@@ -13,7 +13,7 @@ class FollowTheLeader(OracleLearner):
     """Minimises the loss on the aggregated data with Adam, warm-started from the last round.
 
     Args:
-        model: By default an `Ensemble`.
+        model: By default a `FullTable` on a small finite problem, and otherwise an `Ensemble`.
         loss: By default the likelihood plus the advantage surrogate.
         frozen_values: Score each round's rows with that round's value, not with the latest.
         updates: Gradient steps a round. By default they follow the round's size.

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from mbrl_il.core import Loss, Metrics, Model, ModelLearner, Problem, Value
 from mbrl_il.data import Dataset, Transitions
+from mbrl_il.defaults import uses_table
 from mbrl_il.errors import InputError
 from mbrl_il.losses import AdvantageSurrogate, ModelLoss
 from mbrl_il.models.ensemble import Ensemble
+from mbrl_il.models.learned_table import MAX_ENTRIES, FullTable
 from mbrl_il.models.trainable import TrainableModel
 from mbrl_il.networks import frozen_copy
 from mbrl_il.policies import ZeroValue
@@ -89,11 +91,13 @@ class OracleLearner(ModelLearner):
     """Trains any model on any loss. A subclass writes `learn`.
 
     Args:
-        model: By default an `Ensemble`.
+        model: By default a `FullTable` on a small finite problem, and otherwise an `Ensemble`.
         loss: By default the likelihood plus the advantage surrogate.
         frozen_values: Score each round's rows with the value that was played in that round, as
             Theorem C.1 has it. By default the latest value scores all the rows.
     """
+
+    advantage_weight: float | None = None  # in the default loss
 
     def __init__(
         self,
@@ -104,8 +108,10 @@ class OracleLearner(ModelLearner):
         frozen_values: bool = False,
     ) -> None:
         self.problem, self.frozen_values = problem, frozen_values
-        self.network = Ensemble(problem) if model is None else model
-        self.loss = AdvantageSurrogate(problem) if loss is None else loss
+        self.network = _default_model(problem) if model is None else model
+        self.loss = (
+            AdvantageSurrogate(problem, weight=self.advantage_weight) if loss is None else loss
+        )
         self.values: list[Value] = []
         self.parameters = _trainable_parameters(self.network)
         _rehearse(self.loss, self.network, problem)
@@ -128,6 +134,11 @@ def require_positive(**options: float | None) -> None:
     for name, number in options.items():
         if number is not None and not 0 < number < float("inf"):
             raise InputError(f"{name} must be above 0 and finite, not {number}.")
+
+
+def _default_model(problem: Problem) -> TrainableModel:
+    small = 2 * problem.pairs * problem.observations.count <= MAX_ENTRIES
+    return FullTable(problem) if small and uses_table(problem, steps=0) else Ensemble(problem)
 
 
 def _trainable_parameters(model: Model) -> list[Tensor]:

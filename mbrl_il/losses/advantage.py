@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mbrl_il.advantage import observed_return, outcome_returns
 from mbrl_il.core import Loss, Problem, Value
@@ -51,7 +52,7 @@ class FirstOrderAdvantage(ModelLoss):
     """Σ (γ ∂V/∂sⱼ)² (ŝ′ⱼ − s′ⱼ)² + (r̂ − r)², over the continuous columns (VaGraM: Voelcker, 2022).
 
     It reads V only at real states. The steepest gradients are clipped, and the loss is scaled so
-    that predicting the mean change scores about 1.
+    that predicting the mean change scores at most about 1.
 
     Args:
         at_next: Take the gradient at the real next state instead of the current one. That favours
@@ -70,21 +71,26 @@ class FirstOrderAdvantage(ModelLoss):
     def note(self, rows: Transitions, value: Value) -> Tensor:
         """The factor on the error of each continuous column, then of the reward: [B, C + 1]."""
         scale = moments(regression_targets(self.problem, rows))[1].double()
-        slope = self._slope(rows, value).double() * (scale > 0)
+        ahead, slope = self._ahead(rows, value)
+        slope = slope * (scale > 0)
         size = (slope * scale).norm(dim=-1, keepdim=True)
         clipped = size.minimum(size.quantile(_UNCLIPPED, interpolation="higher"))
-        return (slope * clipped * inverse(size) * inverse(clipped.square().mean().sqrt())).float()
+        # Where terminations hold most of what is at stake, the slopes are mostly the value's noise.
+        stake = (clipped.square().mean() + (ahead * rows.terminated).square().mean()).sqrt()
+        return (slope * clipped * inverse(size) * inverse(stake)).float()
 
     def score(self, prediction: Prediction, note: Tensor, value: Value) -> Tensor:
         return prediction.squared_errors(note).sum(-1)
 
     @torch.enable_grad()
-    def _slope(self, rows: Transitions, value: Value) -> Tensor:
+    def _ahead(self, rows: Transitions, value: Value) -> tuple[Tensor, Tensor]:
+        """γV, and the gradient of r + γV in the continuous columns and the reward."""
         obs = (rows.next_obs if self.at_next else rows.obs).clone().requires_grad_()
+        ahead = self.problem.gamma * value(obs)
         # The second term gives a value that ignores its input a gradient of 0.
-        total = (self.problem.gamma * ~rows.terminated * value(obs)).sum() + 0 * obs.sum()
-        slope = torch.autograd.grad(total, obs)[0][:, self.problem.observations.continuous]
-        return torch.column_stack([slope.nan_to_num(0, 0, 0), torch.ones_like(rows.reward)])
+        (slope,) = torch.autograd.grad((~rows.terminated * ahead).sum() + 0 * obs.sum(), obs)
+        slope = functional.pad(slope[:, self.problem.observations.continuous], (0, 1), value=1)
+        return ahead.detach().double().nan_to_num(0, 0, 0), slope.double().nan_to_num(0, 0, 0)
 
 
 class AdvantageSurrogate(WeightedSum):

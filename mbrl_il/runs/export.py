@@ -22,7 +22,9 @@ class _Program(torch.nn.Module):
 
     def forward(self, observations: Any) -> Tensor:
         parts = _leaves(observations, self.problem.observation_space)
-        rows = torch.cat([part.reshape(part.shape[0], -1).float() for part in parts], dim=1)
+        # `copy_`, because a traced `float()` would insist on the example's dtype.
+        parts = [torch.empty(part.shape, device=part.device).copy_(part) for part in parts]
+        rows = torch.cat([part.reshape(part.shape[0], -1) for part in parts], dim=1)
         return self.problem.actions.structure(self.policy.act(rows))
 
 

@@ -114,8 +114,13 @@ class RunFolder:
         with writing(path), path.open("ab") as file:
             file.write(as_lines([row]))
 
-    def write_report(self) -> None:
-        report([self.path])
+    def sum_up(self, rows: list[Row]) -> None:
+        """Complete the log and write the report. A failure must not hide why the run ended."""
+        try:
+            write_atomically(self.path / layout.METRICS, as_lines(rows))
+            report(self.path)
+        except StorageError as error:
+            warnings.warn(f"The report is not up to date. {error}", stacklevel=2)
 
     def close(self) -> None:
         self._opened.close()

@@ -28,7 +28,10 @@ class Mirror:
         self._own = self._failed = False
         self._defined = {"real_steps"}
 
-    def open(self, config: dict[str, Any], folder: Path | None = None) -> None:
+    def open(
+        self, config: dict[str, Any], folder: Path | None = None, rows: Sequence[Row] = ()
+    ) -> None:
+        """`rows` are the earlier ones, which are sent if this wandb run has not had them."""
         if not self.project:
             return
         with self._guarded():
@@ -37,11 +40,13 @@ class Mirror:
 
             self._wandb, self._own = wandb, wandb.run is None
             self._run = self._start(folder, config.get("group")) if self._own else wandb.run
-            self.id = self._run.id
             if self._own:
                 self._run.config.update(config, allow_val_change=True)
             else:
                 self._run.config.setdefaults(config)
+            unsent, self.id = () if self.id == self._run.id else rows, self._run.id
+            for row in unsent:
+                self.log(row)
 
     def log(self, row: Row) -> None:
         if self._run and not self._failed:
@@ -59,7 +64,7 @@ class Mirror:
                 cells = [[row[column] for column in columns] for row in rows]
                 self._run.log({name: self._wandb.Table(columns=columns, data=cells)})
 
-    def close(self, agent: Agent | None = None) -> None:
+    def close(self, agent: Agent | None = None, *, failed: bool = False) -> None:
         """Add the agent and its regret chart, and finish the run if it was opened here."""
         if self._run and agent:
             with self._guarded():
@@ -67,7 +72,7 @@ class Mirror:
                 self._log_agent(agent)
         if self._run and self._own:
             with self._guarded():
-                self._run.finish()
+                self._run.finish(exit_code=int(failed))
         self._run = None
 
     def _start(self, folder: Path | None, group: str | None) -> Any:

@@ -76,7 +76,7 @@ class Run:
         self._started = True
         try:
             with self._cleanup, torch_threads(self.settings.threads):
-                self._cleanup.callback(self._wind_up)
+                self._cleanup.push(self._wind_up)
                 yield from self._rounds()
         except (MbrlError, KeyboardInterrupt, SystemExit) as stop:
             self._hand_over(stop)
@@ -176,7 +176,7 @@ class Run:
 
     def _rounds(self) -> Iterator[tuple[Round, Row]]:
         settings, scores = self.settings, self._scores
-        self._mirror.open(as_config(settings), self.folder.path if self.folder else None)
+        self._mirror.open(as_config(settings), self.folder.path if self.folder else None, self.rows)
         if self._head_start:
             self._train_seconds += self._head_start.train()
         parts = self.collector, self.learner, self.planner, self.data
@@ -252,15 +252,14 @@ class Run:
             self.folder.log(row)
         self._mirror.log(row)
 
-    def _wind_up(self) -> None:
+    def _wind_up(self, stop: type[BaseException] | None, *details: object) -> None:
         """However the run ended, log the rounds that it finished, and describe them."""
-        try:
-            for _, row in self._scores.release(unevaluated=True):
-                self._log(row)
-            if self.folder:
-                self.folder.write_report()
-        finally:
-            self._mirror.close(self.agent)
+        for _, row in self._scores.release(unevaluated=True):
+            self.rows.append(row)
+            self._mirror.log(row)
+        if self.folder:
+            self.folder.sum_up(self.rows)
+        self._mirror.close(self.agent, failed=stop not in (None, GeneratorExit))
 
     def _hand_over(self, stop: BaseException) -> None:
         """Real steps are too dear to lose with an exception, so it carries the agent and data."""

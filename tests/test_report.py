@@ -1,0 +1,139 @@
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+import yaml
+
+import mbrl_il
+from mbrl_il.learners.counts import CountLearner
+from mbrl_il.randomness import categorical
+from mbrl_il.runs.report.diagnosis import diagnose
+from mbrl_il.runs.report.model_error import rollout_errors
+from mbrl_il.runs.report.statistics import bootstrap, interquartile_mean
+from tests.run_toys import QUICK, Scripted, Slider
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.texts = set(), set(), []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+        assert not any("nan" in text for name, text in attributes if name in ("points", "cy"))
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+class Deaf(CountLearner):
+    """Learns nothing after its first few steps."""
+
+    def update(self, data, value, rng):
+        if not self.counted:
+            self.table, self.counted = self.table.added(data.all()[:3]), 3
+        return {}
+
+
+def stored_run(folder, returns, **config):
+    folder.mkdir(parents=True)
+    (folder / "config.yaml").write_text(yaml.safe_dump({"env": "Task-v0"} | config))
+    rows = [
+        {"round": i, "real_steps": 10 * i, "train_seconds": i / 2, "eval/return": score}
+        for i, score in enumerate(returns, 1)
+    ]
+    (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+@pytest.mark.parametrize(
+    ("options", "sentence"),
+    [
+        ({"learner": Deaf, "explorer": "uniform"}, "The model is holding this run back."),
+        ({"planner": Scripted, "explorer": "uniform"}, "The planner is holding this run back."),
+        (
+            {"explorer": lambda _: lambda obs: 0, "explore_share": 1},
+            "Exploration is holding this run back.",
+        ),
+        ({}, "Nothing is clearly holding this run back."),
+    ],
+)
+def test_the_sentence_names_what_was_broken(options, sentence, tmp_path):
+    lake = {"kwargs": {"is_slippery": False}, "steps": 3000, "round_steps": 500}
+    mbrl_il.train("FrozenLake-v1", out=tmp_path, eval_episodes=1, **lake, **options)
+    assert sentence in Page(tmp_path / "report.html").texts
+
+
+def test_estimates_vote_over_the_last_rounds():
+    def verdict(*names):
+        return diagnose([{"bottleneck": name} for name in names]).culprit
+
+    assert verdict(*["planner"] * 9, "model", "model", "model", "none") == "model"
+    assert verdict("model", "planner") == "planner" and verdict() == "unknown"
+
+
+def test_a_page_has_every_panel_and_needs_nothing_else(tmp_path):
+    mbrl_il.train(Slider, steps=100, out=tmp_path, eval_episodes=2, **QUICK)
+    page = Page(tmp_path / "report.html")
+    titles = "Against real steps, Against training time, Imagined against real return, "
+    titles += "One-step error, Multi-step error, imagined steps, Time by phase, Regret"
+    assert set(titles.split(", ")) <= set(page.texts)
+    assert not page.tags & {"script", "link", "img"} and not page.attributes & {"src", "href"}
+
+
+def test_names_stay_text(tmp_path):
+    name = '"><img src=x onerror=alert(1)>&amp;'
+    for seed in (0, 1):
+        stored_run(
+            tmp_path / f"{name}{seed}", [1, 2], env=name, seed=seed, group=name, learner=name
+        )
+    for folder in (tmp_path, tmp_path / f"{name}0"):
+        page = Page(mbrl_il.report(folder))
+        assert "img" not in page.tags and "onerror" not in page.attributes
+        assert f"{name}0" in page.texts and name in page.texts
+
+
+def test_runs_that_differ_only_in_seed_are_pooled(tmp_path):
+    for seed, last in enumerate([0, 10, 20, 1000]):
+        stored_run(tmp_path / f"a{seed}", [0, last], seed=seed, planner="vi")
+    stored_run(tmp_path / "b", [9, 7, None], seed=0, planner="fqi")
+    stored_run(tmp_path / "stopped", [], seed=0, planner="mpc")
+    texts = Page(mbrl_il.report(tmp_path)).texts
+    cells = texts[texts.index("Training seconds") + 1 :]
+    assert cells[:2] == ["planner vi", "4"] and cells[2].startswith("15 [0, ")
+    assert cells[6:10] == ["planner fqi", "1", "7", "9"]
+
+
+def test_the_interquartile_mean_and_its_interval():
+    rng = np.random.default_rng(0)
+    for count in (1, 3, 4, 10, 11):
+        scores = rng.normal(size=count)
+        assert interquartile_mean(scores) == pytest.approx(scipy.stats.trim_mean(scores, 0.25))
+    _, low, high = bootstrap([rng.normal(size=(100, 20))])
+    assert 0.88 <= np.mean((low < 0) & (high > 0)) < 1
+
+
+def test_rollout_error_grows_with_a_bias_and_not_with_the_models_noise():
+    class Drifting(mbrl_il.Model):
+        def __init__(self, moves):
+            self.moves = torch.tensor(moves)
+
+        def predict(self, obs, action, rng):
+            ones = torch.ones(len(obs), 1)
+            move = self.moves[categorical(ones.expand(-1, len(self.moves)), rng)]
+            return mbrl_il.Outcomes(ones, (obs + move[:, None])[:, None], ones, ones)
+
+    count, ones = torch.arange(100.0)[:, None], torch.ones(100)
+    rows = mbrl_il.Transitions(count, count, ones, count + 1, ones < 0, ones)
+    problem, unit = (
+        mbrl_il.Problem(Slider.observation_space, Slider().action_space),
+        count.std(correction=0),
+    )
+    biased, still = rollout_errors(Drifting([1.5]), rows, problem)
+    np.testing.assert_allclose(biased * float(unit), 0.5 * np.arange(1, 21), rtol=1e-4)
+    np.testing.assert_allclose(still * float(unit), np.arange(1, 21), rtol=1e-4)
+    assert rollout_errors(Drifting([-1.0, 3.0]), rows, problem).model[-1] < biased[-1] / 2

@@ -1,0 +1,110 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import mbrl_il
+from mbrl_il.cli import main
+from mbrl_il.errors import InputError
+from mbrl_il.runs.sweep.jobs import plan_jobs
+from tests.run_toys import Chain, same_data, timeless
+
+CHAIN = "tests.run_toys.Chain"
+SHARED = {"steps": 60, "eval_episodes": 1, "explorer": "uniform", "track_regret": False}
+# A network with loopback alone, and a process tree that ends with the test.
+ISOLATED = [
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "--pid",
+    "--fork",
+    "--kill-child",
+    "--mount-proc",
+]
+
+
+def test_seeds_settings_grid_and_envs_multiply():
+    plan = {
+        "envs": ["A-v0", {"env": "A-v0", "kwargs": {"g": 2}, "steps": 7}],
+        "seeds": [3, 4],
+        "settings": {"plain": None, "../deep": {"planner": "mpc"}},
+        "grid": {"planner.horizon": [1, 2]},
+        "steps": 5,
+    }
+    jobs = plan_jobs(plan, Path("root"))
+    assert len({job.folder for job in jobs}) == 16
+    assert all(len(job.folder.parts) == 3 for job in jobs)
+    assert jobs[0].folder == Path("root/A-v0_plain_planner.horizon=1/seed-3")
+    assert jobs[-1].options == {
+        "env": "A-v0",
+        "kwargs": {"g": 2},
+        "steps": 7,
+        "seed": 4,
+        "planner": {"class_path": "mpc", "init_args": {"horizon": 2}},
+        "group": "../deep, planner.horizon 2",
+    }
+
+
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        ({"seeds": 2}, "Name an env"),
+        ({"env": CHAIN, "seeds": "two"}, "seeds must be"),
+        ({"env": CHAIN, "seeds": 10**12}, "at most 100,000 runs"),
+        ({"env": CHAIN, "seeds": [1, 1]}, "share the folder"),
+        ({"env": CHAIN, "grid": {"gamma": 0.5}}, "grid must"),
+        ({"env": CHAIN, "settings": {"a": {"gama": 0.5}}}, "Did you mean 'gamma'"),
+    ],
+)
+def test_a_bad_plan_starts_nothing(plan, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        mbrl_il.sweep(plan, out=tmp_path / "runs")
+    assert not list(tmp_path.iterdir())
+
+
+def test_failures_spare_the_rest_and_a_second_call_finishes_them(tmp_path, capsys):
+    faults = {name: {"kwargs": {"fault": name, "at": 55}} for name in ("raise", "SIGKILL")}
+    plan = SHARED | {"envs": [CHAIN], "seeds": [5], "settings": faults | {"sound": {}}}
+    (file := tmp_path / "plan.yaml").write_text(
+        yaml.safe_dump(plan | {"out": str(tmp_path / "runs")})
+    )
+    assert main(["sweep", str(file), "--workers", "2"]) == 1
+    said = capsys.readouterr().out
+    assert "unplugged" in said and "status -9" in said and "sound/seed-5 finished" in said
+
+    sound = tmp_path / "runs" / f"{CHAIN}_sound" / "seed-5"
+    written = (sound / "metrics.jsonl").stat().st_mtime_ns
+    outcomes = mbrl_il.sweep(file)
+    assert [(each.error, each.skipped) for each in outcomes] == [(None, False)] * 2 + [(None, True)]
+    assert (sound / "metrics.jsonl").stat().st_mtime_ns == written
+    assert "3 runs compared" in (tmp_path / "runs" / "report.html").read_text()
+    alone, swept = mbrl_il.train(Chain, seed=5, **SHARED), mbrl_il.load(sound)
+    assert same_data(alone, swept) and timeless(alone.metrics) == timeless(swept.metrics)
+
+    only = plan | {"settings": {"sound": {}}}
+    assert not mbrl_il.sweep(only | {"steps": 70}, out=tmp_path / "runs")[0].error
+    assert len(mbrl_il.load(sound).data) == 70
+    assert "keeps its gamma" in mbrl_il.sweep(only | {"gamma": 0.5}, out=tmp_path / "runs")[0].error
+
+
+def test_a_two_node_ray_cluster_survives_the_loss_of_one(tmp_path):
+    tried = subprocess.run(["sh", "-c", f"{' '.join(ISOLATED)} ip link set lo up"], check=False)
+    if tried.returncode:
+        pytest.skip("Ray is tested only in a network namespace, which this user cannot make")
+    root = Path(__file__).parents[1]
+    (work := tmp_path / "work").mkdir()
+    (work / "held.py").write_text((root / "tests" / "ray_cluster.py").read_text())
+    script = 'ip link set lo up && exec "$0" -c "import held; held.main()" "$1"'
+    variables = {"PYTHONPATH": str(root), "RAY_USAGE_STATS_ENABLED": "0", "MARKS": str(tmp_path)}
+    variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray takes 127.0.0.1 as its address
+    command = [*ISOLATED, "sh", "-c", script, sys.executable, json.dumps(SHARED)]
+    subprocess.run(command, cwd=work, env=os.environ | variables, check=True, timeout=300)
+
+    assert len(list(tmp_path.glob("node-*"))) == 2 and (tmp_path / "killed").exists()
+    for seed in range(3):
+        swept = mbrl_il.load(work / "runs" / "sweep" / "held.Held" / f"seed-{seed}")
+        assert same_data(swept, mbrl_il.train(Chain, seed=seed, **SHARED))

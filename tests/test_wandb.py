@@ -1,0 +1,108 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from unittest.mock import MagicMock
+
+import pytest
+
+import mbrl_il
+from mbrl_il.cli import main
+from mbrl_il.runs.mirror import Mirror, mirror_table
+from tests.run_toys import LAKE, Chain
+
+
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("DATA", "CACHE", "CONFIG", "ARTIFACT"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    import wandb
+
+    yield wandb
+    wandb.teardown()
+
+
+def read_back(folder):
+    """The records of each offline run, by type."""
+    runs = []
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=os.path.getmtime):
+        command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(path)]
+        lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        runs.append(defaultdict(list))
+        for record in map(json.loads, lines.splitlines()):
+            runs[-1][record["type"]].append(record.get(record["type"]))
+    return runs
+
+
+def logged(run, key):
+    return [record["item"][key] for record in run["history"] if key in record["item"]]
+
+
+def config(run):
+    updates = [run["run"][0]["config"], *run["config"]]
+    return {key: value for each in updates for key, value in each.get("update", {}).items()}
+
+
+def test_the_log_is_mirrored_and_a_resume_keeps_the_id(wandb, tmp_path):
+    mbrl_il.train("FrozenLake-v1", steps=100, out="run", wandb="lakes", **LAKE)
+    time.sleep(1)  # wandb names a run's folder by the second
+    agent = mbrl_il.resume("run", steps=150)
+    first, second = read_back(tmp_path / "run")
+    assert first["run"][0]["run_id"] == second["run"][0]["run_id"] and wandb.run is None
+    assert first["run"][0]["project"] == "lakes" and config(second)["steps"] == 150
+    assert (logged(first, "real_steps"), logged(second, "real_steps")) == ([50, 100], [150])
+    assert logged(second, "regret/mean") == [agent.metrics[-1]["regret/mean"]]
+    assert {"eval/return": "real_steps"}.items() <= {
+        metric["name"]: metric.get("step_metric") for metric in first["metric"]
+    }.items()
+    assert "_wandb.visualize.regret_chart" in config(first)
+    (model,) = [artifact for artifact in second["artifact"] if artifact["type"] == "model"]
+    uploaded = mbrl_il.load(model["manifest"]["contents"][0]["local_path"])
+    assert (uploaded.predict(range(16))[0] == agent.predict(range(16))[0]).all()
+
+
+def test_a_run_that_the_user_opened_is_joined_and_left_open(wandb, tmp_path):
+    with wandb.init(config={"steps": "mine"}) as run:
+        run.log({"own": 1}, step=500)
+        mbrl_il.train(Chain, steps=100, wandb=True, **LAKE)
+        mirror_table(True, "ranking", [{"name": "light", "score": 0.5}], {})
+        assert wandb.run is run
+    (joined,) = read_back(tmp_path)
+    assert logged(joined, "real_steps") == [50, 100] and config(joined)["steps"] == "mine"
+    assert config(joined)["planner"] == "vi"
+    (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/ranking*.json")
+    assert json.loads(table.read_text())["data"] == [["light", 0.5]]
+
+
+def test_under_a_sweep_agent_its_id_and_flags_are_used(wandb, tmp_path, monkeypatch):
+    (tmp_path / "params.yaml").write_text("wandb_version: 1\nexplore_share: {value: 0.25}")
+    for name, text in {"SWEEP_ID": "s1", "RUN_ID": "r1", "SWEEP_PARAM_PATH": "params.yaml"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", text)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    flags = "--env=tests.run_toys.Chain", "--explore_share=0.25", "--track_regret=False"
+    assert main(["train", "--wandb", "p", "--out", "run", "--steps=50", *flags]) == 0
+    (run,) = read_back(tmp_path / "run")
+    assert (run["run"][0]["run_id"], run["run"][0]["sweep_id"]) == ("r1", "s1")
+    assert config(run)["explore_share"] == 0.25 and logged(run, "real_steps") == [50]
+
+
+def test_training_goes_on_when_wandb_fails(wandb):
+    with pytest.warns(match="wandb failed"):
+        assert len(mbrl_il.train(Chain, steps=100, wandb="no/slash", **LAKE).metrics) == 2
+
+
+def test_without_a_login_it_logs_offline_and_never_prompts(monkeypatch):
+    fake = MagicMock(run=None)
+    fake.setup().settings.mode, fake.login.return_value = "online", False
+    monkeypatch.setitem(sys.modules, "wandb", fake)
+    monkeypatch.delenv("WANDB_ERROR_REPORTING", raising=False)
+    with pytest.warns(match="Not logged in"):
+        Mirror("project").open({})
+    fake.login.assert_called_once_with(prompt=False, verify=False)
+    assert fake.init.call_args.kwargs["mode"] == "offline"
+    assert os.environ["WANDB_ERROR_REPORTING"] == "false"

@@ -75,6 +75,9 @@ def summarise(agent: "Agent", out: Path) -> None:
     kept = "the last" if agent.score is None else f"round {agent.round}, return {agent.score:.4g}"
     print(f"{last['real_steps']:,} real steps, and {last['eval_steps']:,} more in evaluation.")
     print(f"Agent kept: {kept}. {diagnose(agent.metrics).sentence}")
+    if "certificate/regret" in last:
+        ending = ", within the tolerance" if last["certificate/met"] else ""
+        print(f"The last policy's certified regret is {last['certificate/regret']:.3g}{ending}.")
     print(f"Report: {out / REPORT}")
 
 

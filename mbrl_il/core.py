@@ -90,6 +90,10 @@ class Model(ABC):
         drawn = torch.arange(len(obs), device=obs.device), categorical(outcomes.prob, rng)
         return Step(outcomes.next_obs[drawn], outcomes.reward[drawn], outcomes.continues[drawn])
 
+    def disagreement(self, obs: Tensor, action: Tensor) -> Tensor:
+        """How unsure the model is of each pair, in any unit: [B]. Planners avoid large values."""
+        return obs.new_zeros(len(obs))
+
 
 class Policy(ABC):
     """A snapshot of a way to act. Later planning does not change it."""

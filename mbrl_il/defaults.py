@@ -66,8 +66,7 @@ def default_names(problem: "Problem", steps: int) -> dict[str, str]:
     if uses_table(problem, steps):
         learner, planner, explorer = "counts", "vi", "rare-pairs"
     else:
-        planner = "fqi" if problem.actions.finite else "gradient"
-        learner, explorer = "leader", "curious"
+        learner, planner, explorer = "leader", "gradient", "curious"
     return {"learner": learner, "planner": planner, "collector": "episodes", "explorer": explorer}
 
 

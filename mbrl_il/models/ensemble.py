@@ -42,7 +42,7 @@ class Ensemble(DensityModel):
         *,
         members: int = 4,
         hidden: Sequence[int] | None = None,
-        linear: bool = bool(1),
+        linear: bool = True,
     ) -> None:
         super().__init__(problem)
         observations, actions = problem.observations, problem.actions
@@ -96,7 +96,7 @@ class Ensemble(DensityModel):
         )
         return Step(next_obs.reshape(n, -1), reward.reshape(n), continues.reshape(n))
 
-    def disagreement(self, obs: Tensor, action: Tensor, rng: Rng) -> Tensor:
+    def disagreement(self, obs: Tensor, action: Tensor) -> Tensor:
         forecast = self.forecast(obs, action)
         beliefs = torch.cat([forecast.mean, *(c.softmax(-1) for c in forecast.class_logits)], -1)
         return (beliefs - beliefs.mean(0)).square().mean((0, 2)).sqrt()
@@ -179,12 +179,11 @@ class EnsembleForecast(Forecast):
         log_std, squares = _log_std(self.spread), self.errors(batch).square()
         precision = (-2 * log_std).exp()
         loss = torch.addcmul(log_std, squares, precision, value=0.5)
-        if 0.5:
-            loss = loss * (2 * 0.5 * log_std.detach()).exp()
-        loss = loss.sum(-1)
+        # β-NLL (Seitzer, 2022), so that what is already precise does not take all the gradient.
+        loss = (loss * log_std.detach().exp()) @ model.target_scale.sign()
         if model.end_weight > 0:
             ended = batch.terminated.float().expand_as(loss)
-            loss = loss + 1.0 * functional.binary_cross_entropy_with_logits(
+            loss = loss + functional.binary_cross_entropy_with_logits(
                 self.end_logit, ended, pos_weight=model.end_weight, reduction="none"
             )
         if self.class_logits:

@@ -1,17 +1,17 @@
-"""Short rollouts in the model, and a critic fitted to their returns."""
+"""Short rollouts in the model, and how large to make the planning around them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mbrl_il.core import Model, Problem
+from mbrl_il.core import Model, Problem, Step
 from mbrl_il.data import Dataset
-from mbrl_il.networks import MLP, Adam, Inputs
 from mbrl_il.randomness import Rng, integers, uniform
 
 POOL = 50_000  # real states that one round of planning starts from, at most
+_CARRIED = 0.5  # the share of rollouts that go on from where the last ones ended
 
 
 def default_hidden(problem: Problem) -> list[int]:
@@ -34,8 +34,8 @@ class Rollout:
         continues = self.continues.detach()
         return torch.cat([torch.ones_like(continues[:1]), continues]).cumprod(0)
 
-    def returns(self, next_values: Tensor, gamma: float, trace: float | Tensor) -> Tensor:
-        """λ-returns [T, B] from the values of `obs[1:]`. A trace of 0 cuts the rollout there."""
+    def returns(self, next_values: Tensor, gamma: float, trace: float = 0.95) -> Tensor:
+        """λ-returns [T, B], with λ = `trace`, from the values of `obs[1:]`."""
         discount = gamma * self.continues
         carried = discount * trace
         own = torch.addcmul(self.reward, discount - carried, next_values)
@@ -48,9 +48,14 @@ class Rollout:
 def imagine(
     model: Model, act: Callable[[Tensor], Tensor], starts: Tensor, horizon: int, rng: Rng
 ) -> Rollout:
+    return unroll(lambda obs: model.sample(obs, act(obs), rng), starts, horizon)
+
+
+def unroll(advance: Callable[[Tensor], Step], starts: Tensor, horizon: int) -> Rollout:
+    """Roll out from `starts`. `advance` chooses the actions and steps the model."""
     obs, steps = [starts], []
     for _ in range(horizon):
-        steps.append(model.sample(obs[-1], act(obs[-1]), rng))
+        steps.append(advance(obs[-1]))
         obs.append(steps[-1].next_obs)
     rewards, continues = [step.reward for step in steps], [step.continues for step in steps]
     return Rollout(torch.stack(obs), torch.stack(rewards), torch.stack(continues))
@@ -64,68 +69,8 @@ class Starts:
         self.obs = self._fresh(rng)
 
     def advance(self, rollout: Rollout, rng: Rng) -> None:
-        go_on = uniform((self.n,), rng) < 0.5 * rollout.alive()[-1]
+        go_on = uniform((self.n,), rng) < _CARRIED * rollout.alive()[-1]
         self.obs = torch.where(go_on[:, None], rollout.obs[-1].detach(), self._fresh(rng))
 
     def _fresh(self, rng: Rng) -> Tensor:
         return self.real[integers(len(self.real), (self.n,), rng)]
-
-
-class ValueNetwork(nn.Module):
-    """V in real reward units, from a network whose own outputs stay near unit scale."""
-
-    mean: Tensor
-    scale: Tensor
-
-    def __init__(self, inputs: Inputs, hidden: Sequence[int]) -> None:
-        super().__init__()
-        self.inputs = inputs
-        self.network = MLP([inputs.codec.feature_width, *hidden, 1], output_gain=0.0)
-        self.register_buffer("mean", torch.zeros(()))
-        self.register_buffer("scale", torch.zeros(()))
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return torch.addcmul(self.mean, self.standardised(obs), self.scale)
-
-    def standardised(self, obs: Tensor) -> Tensor:
-        features = self.inputs.forward(obs.reshape(-1, obs.shape[-1]))
-        return self.network.forward(features).reshape(obs.shape[:-1])
-
-    @torch.no_grad()
-    def rescale(self, returns: Tensor) -> None:
-        """Follow the scale of `returns` and leave V unchanged (PopArt: van Hasselt, 2016)."""
-        deviation, mean = torch.std_mean(returns)
-        scale = torch.hypot(deviation, mean - self.mean)
-        if self.scale > 0:
-            mean, scale = self.mean.lerp(mean, 0.2), self.scale.lerp(scale, 0.2)
-        if scale > 1e-6 * mean.abs() + 1e-30:
-            weight, bias = self.network.layers()[-1]
-            weight *= self.scale / scale
-            bias.copy_((bias * self.scale + self.mean - mean) / scale)
-            self.mean, self.scale = mean, scale
-
-
-class Critic:
-    """Fits a `ValueNetwork` to imagined returns."""
-
-    def __init__(self, inputs: Inputs, hidden: Sequence[int], device: str) -> None:
-        self.value = ValueNetwork(inputs, hidden).to(device)
-        self.optimiser = Adam(self.value.parameters())
-
-    def fit(self, obs: Tensor, returns: Tensor, weight: Tensor, rate: float, rng: Rng) -> float:
-        """One pass over the states, in a few minibatches. Returns the standardised error."""
-        value = self.value
-        obs, returns, weight = (
-            obs.detach().flatten(0, 1),
-            returns.detach().flatten(),
-            weight.flatten(),
-        )
-        value.rescale(returns)
-        if value.scale == 0:  # every return so far is 0
-            return 0.0
-        targets = (returns - value.mean) / value.scale
-        order = torch.randperm(len(obs), generator=rng, device=rng.device)
-        for rows in order.chunk(4):
-            loss = (weight[rows] * (value.standardised(obs[rows]) - targets[rows]).square()).mean()
-            self.optimiser.minimise(loss, rate)
-        return loss.item()

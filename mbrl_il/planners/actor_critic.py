@@ -1,0 +1,78 @@
+"""The round of planning that the planners on networks share."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from mbrl_il.core import Metrics, Model, Plan, Planner, Problem
+from mbrl_il.data import Dataset
+from mbrl_il.errors import InputError
+from mbrl_il.networks import Adam, Inputs, frozen_copy
+from mbrl_il.planners.actors import Actor
+from mbrl_il.planners.caution import Caution
+from mbrl_il.planners.critic import Critic
+from mbrl_il.planners.imagination import POOL, Rollout, Starts, default_hidden, default_iterations
+from mbrl_il.randomness import Rng
+
+
+class ActorCritic(Planner):
+    """Alternates between improving an actor in the model and fitting its value.
+
+    Args:
+        iterations: Batches of rollouts a round. By default they follow the round's size.
+        horizon: Imagined steps before the value takes over.
+        rollouts: Rollouts a batch.
+        hidden: Hidden layers of the actor and of the value.
+        rate: The actor's learning rate. By default the one that suits the kind of action.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        *,
+        iterations: int | None = None,
+        horizon: int = 12,
+        rollouts: int = 64,
+        hidden: Sequence[int] | None = None,
+        rate: float | None = None,
+    ) -> None:
+        sizes = {"iterations": iterations, "horizon": horizon, "rollouts": rollouts, "rate": rate}
+        for name, size in sizes.items():
+            if size is not None and not size > 0:
+                raise InputError(f"The planner's {name} must be positive, not {size}.")
+        self.problem, self.iterations = problem, iterations
+        self.horizon, self.rollouts = horizon, rollouts
+        hidden = default_hidden(problem) if hidden is None else hidden
+        self.inputs = Inputs(problem.observations)
+        self.actor = self.actor_class()(problem, self.inputs, hidden).to(problem.device)
+        self.critic = Critic(self.inputs, hidden, problem.device)
+        self.rate = rate or self.actor.rate
+        self.optimiser = Adam(self.actor.parameters())
+
+    @abstractmethod
+    def actor_class(self) -> Callable[[Problem, Inputs, Sequence[int]], Actor]: ...
+
+    @abstractmethod
+    def improve(
+        self, model: Model, caution: Caution, starts: Tensor, rate: float, rng: Rng
+    ) -> tuple[Rollout, Tensor]:
+        """Update the actor from rollouts at `starts`. Returns them, with their λ-returns."""
+
+    def update(self, model: Model, data: Dataset, rng: Rng) -> Metrics:
+        real = data.pool(POOL, rng)
+        self.inputs.fit(real.obs)
+        caution, starts = (
+            Caution(model, real, self.problem.gamma),
+            Starts(real.obs, self.rollouts, rng),
+        )
+        iterations = self.iterations or default_iterations(data, self.actor.iterations)
+        for iteration in range(iterations):
+            pace = min(1, 2.0 * (1 - iteration / iterations))  # settle before acting
+            rollout, returns = self.improve(model, caution, starts.obs, self.rate * pace, rng)
+            error = self.critic.fit(rollout, returns, rng, pace)
+            starts.advance(rollout, rng)
+        return {"value": returns[0].mean().item(), "value_error": error}
+
+    def plan(self) -> Plan:
+        return Plan(frozen_copy(self.actor), frozen_copy(self.critic.value))

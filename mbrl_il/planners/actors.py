@@ -1,0 +1,123 @@
+"""Policies that a gradient can pass through, for continuous and for discrete actions."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mbrl_il.core import Model, Policy, Problem, Step
+from mbrl_il.networks import MLP, Inputs
+from mbrl_il.randomness import Rng, categorical, integers, normal
+from mbrl_il.spaces import Codec
+
+_ROW_LIMIT = 2.0  # times the typical gradient of a row
+
+
+class Actor(Policy, nn.Module):
+    """A policy network, with the learning rate and the iterations a round that suit its kind."""
+
+    rate: float
+    iterations: int
+
+    def __init__(self, problem: Problem, inputs: Inputs, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.inputs, self.actions = inputs, problem.actions
+        self.network = MLP([inputs.codec.feature_width, *sizes], output_gain=0.01)
+
+    def heads(self, obs: Tensor) -> Tensor:
+        heads = self.network.forward(self.inputs.forward(obs))
+        if heads.requires_grad:
+            heads.register_hook(_clip_rows)
+        return heads
+
+
+class GaussianActor(Actor):
+    """A Gaussian squashed into the action space."""
+
+    rate, iterations = 0.015, 30
+    target_entropy = -1.5  # a column, less a uniform policy's
+
+    def __init__(self, problem: Problem, inputs: Inputs, hidden: Sequence[int]) -> None:
+        super().__init__(problem, inputs, [*hidden, 2 * problem.actions.width])
+
+    def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
+        mean, spread = self.heads(obs).chunk(2, -1)
+        return self._squash(mean if rng is None else _draw(mean, spread, rng))
+
+    def step(self, model: Model, obs: Tensor, rng: Rng) -> tuple[Step, Tensor]:
+        """A differentiable step in the model, and what `entropy` needs to know of it."""
+        mean, spread = self.heads(obs).chunk(2, -1)
+        raw = _draw(mean, spread, rng)
+        return model.sample(obs, self._squash(raw), rng), torch.stack([raw, spread], -1)
+
+    def entropy(self, draws: Tensor) -> Tensor:
+        raw, spread = draws.unbind(-1)
+        gaussian = (functional.softplus(spread) + 1e-6).log() + 1.42
+        return (gaussian + 2 * functional.logsigmoid(raw) - raw).mean(-1)
+
+    def _squash(self, raw: Tensor) -> Tensor:
+        return torch.lerp(self.actions.low, self.actions.high, raw.sigmoid())
+
+
+def _clip_rows(gradient: Tensor) -> Tensor:
+    """A few rollouts have huge gradients, near a cliff or in chaos. Keep them from drowning the rest."""
+    norms = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True) + 1e-20
+    limit = _ROW_LIMIT * norms.sqrt().mean().square()
+    return gradient * (limit / norms).clamp(max=1)
+
+
+def _draw(mean: Tensor, spread: Tensor, rng: Rng) -> Tensor:
+    return torch.addcmul(mean, functional.softplus(spread), normal(mean.shape, rng))
+
+
+class CategoricalActor(Actor):
+    """An independent choice for each column of the action."""
+
+    rate, iterations = 0.006, 20
+    target_entropy = -0.15
+
+    def __init__(self, problem: Problem, inputs: Inputs, hidden: Sequence[int]) -> None:
+        actions = problem.actions
+        super().__init__(problem, inputs, [*hidden, actions.width * max(actions.sizes)])
+        self.sizes = torch.tensor(actions.sizes, device=problem.device)
+        values = torch.arange(max(actions.sizes), device=problem.device)
+        self.padding = torch.where(values < self.sizes[:, None], 0.0, -1e9)
+
+    def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
+        logits = self._logits(obs)
+        chosen = logits.argmax(-1) if rng is None else categorical(logits.softmax(-1), rng)
+        return chosen + self.actions.low
+
+    def probabilities(self, obs: Tensor, actions: Codec) -> Tensor:
+        values = (actions.all_rows() - actions.low).long().T.expand(len(obs), -1, -1)
+        return self._logits(obs).softmax(-1).gather(2, values).prod(1)
+
+    def step(self, model: Model, obs: Tensor, rng: Rng) -> tuple[Step, Tensor]:
+        """The step is that of a sampled action. Its gradient is what shifting probability to
+        another action would change, as the model tells under the same random draws."""
+        n, low = len(obs), self.actions.low
+        prob = self._logits(obs).softmax(-1)
+        chosen = categorical(prob.detach(), rng)
+        rows, column = torch.arange(n, device=obs.device), integers(self.actions.width, (n,), rng)
+        size = self.sizes[column]
+        other = (
+            chosen[rows, column] + 1 + integers(2**30, (n,), rng) % (size - 1).clamp(min=1)
+        ) % size
+        twin = rng.clone_state()
+        taken = model.sample(obs, chosen + low, rng)
+        with torch.no_grad():
+            rival = model.sample(obs, chosen.index_put((rows, column), other) + low, twin)
+        shift = prob[rows, column, other] * (size - 1) * self.actions.width
+        shift = shift - shift.detach()
+        return Step(
+            taken.next_obs.lerp(rival.next_obs, shift[:, None]),
+            taken.reward.lerp(rival.reward, shift),
+            taken.continues.lerp(rival.continues, shift),
+        ), prob
+
+    def entropy(self, draws: Tensor) -> Tensor:
+        return (-(draws * (draws + 1e-9).log()).sum(-1) - self.sizes.log()).mean(-1)
+
+    def _logits(self, obs: Tensor) -> Tensor:
+        return self.heads(obs).unflatten(-1, self.padding.shape) + self.padding

@@ -1,0 +1,120 @@
+"""Model-predictive control by the cross-entropy method, with a learned terminal value."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mbrl_il.core import Metrics, Model, Plan, Planner, Policy, Problem
+from mbrl_il.data import Dataset
+from mbrl_il.errors import InputError
+from mbrl_il.planners.gradient import GradientPlanner
+from mbrl_il.planners.imagination import imagine
+from mbrl_il.randomness import Rng, categorical, normal, uniform
+
+_ELITE_SHARE = 0.125
+_PARTICLES = 4  # rollouts that score one candidate
+
+
+class ModelPredictive(Planner):
+    """Searches for the best action sequence at every step. `GradientPlanner` supplies the first
+    guess and the terminal value, which is also the value of the plan.
+
+    Args:
+        horizon: The length of a sequence.
+        candidates: Sequences a refinement.
+        refinements: Times that the search distribution is refitted to the best candidates.
+        iterations: Updates of the first guess and the terminal value, a round.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        *,
+        horizon: int = 6,
+        candidates: int = 48,
+        refinements: int = 2,
+        iterations: int | None = None,
+    ) -> None:
+        if min(horizon, candidates, refinements) < 1:
+            raise InputError("horizon, candidates and refinements must each be at least 1.")
+        self.problem, self.search = problem, (horizon, candidates, refinements)
+        self.guide = GradientPlanner(problem, iterations=iterations)
+        self.model: Model | None = None
+
+    def update(self, model: Model, data: Dataset, rng: Rng) -> Metrics:
+        self.model = model
+        return self.guide.update(model, data, rng)
+
+    def plan(self) -> Plan:
+        guide = self.guide.plan()
+        if self.model is None:
+            return guide
+        return Plan(SearchPolicy(self.problem, self.model, guide, *self.search), guide.value)
+
+
+class SearchPolicy(Policy):
+    """Deterministic: the search at each observation starts from the same seed."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        model: Model,
+        guide: Plan,
+        horizon: int,
+        candidates: int,
+        refinements: int,
+    ) -> None:
+        self.actions, self.gamma, self.model, self.guide = (
+            problem.actions,
+            problem.gamma,
+            model,
+            guide,
+        )
+        self.horizon, self.candidates, self.refinements = horizon, candidates, refinements
+
+    @torch.no_grad()
+    def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
+        fixed = torch.Generator(obs.device)
+        return torch.stack([self._search(row[None], fixed.manual_seed(0)) for row in obs])
+
+    def _search(self, obs: Tensor, rng: Rng) -> Tensor:
+        guessed = self._guess(obs, rng)
+        drawn, best = self._scatter(guessed, rng), guessed
+        for _ in range(self.refinements):
+            sequences = torch.cat([best, drawn], dim=1)  # [horizon, candidates, width]
+            order = self._returns(obs, sequences, rng).argsort(descending=True, stable=True)
+            elites = sequences[:, order[: max(2, round(_ELITE_SHARE * self.candidates))]]
+            drawn, best = self._refit(elites, rng), elites[:, :1]
+        return best[0, 0]
+
+    def _guess(self, obs: Tensor, rng: Rng) -> Tensor:
+        actions = []
+        for _ in range(self.horizon):
+            actions.append(self.guide.policy.act(obs))
+            obs = self.model.sample(obs, actions[-1], rng).next_obs
+        return torch.stack(actions)
+
+    def _scatter(self, guessed: Tensor, rng: Rng) -> Tensor:
+        """Candidates from next to the guess to uniform."""
+        anything = self.actions.sample((self.horizon, self.candidates), rng)
+        distance = torch.linspace(0.1, 1, self.candidates, device=guessed.device)[:, None]
+        if self.actions.finite:
+            return torch.where(uniform(anything.shape, rng) < distance, anything, guessed)
+        return guessed.lerp(anything, distance)
+
+    def _refit(self, elites: Tensor, rng: Rng) -> Tensor:
+        """Draws from the Gaussian, or the categorical distribution, that fits the elites."""
+        actions, shape = self.actions, (self.horizon, self.candidates, self.actions.width)
+        if actions.finite:
+            counts = functional.one_hot((elites - actions.low).long()).sum(1, keepdim=True)
+            return categorical(counts.float().expand(*shape, -1), rng) + actions.low
+        deviation, mean = torch.std_mean(elites, dim=1, keepdim=True)
+        return (mean + deviation * normal(shape, rng)).clamp(actions.low, actions.high)
+
+    def _returns(self, obs: Tensor, sequences: Tensor, rng: Rng) -> Tensor:
+        # Tiled, so that each candidate meets every member of an ensemble.
+        upcoming = iter(sequences.repeat(1, _PARTICLES, 1))
+        starts = obs.expand(_PARTICLES * sequences.shape[1], -1)
+        rollout = imagine(self.model, lambda _: next(upcoming), starts, self.horizon, rng)
+        last = self.guide.value(rollout.obs[-1]).expand(self.horizon, -1)
+        return rollout.returns(last, self.gamma, trace=1.0)[0].view(_PARTICLES, -1).mean(0)

@@ -1,0 +1,195 @@
+"""Any Stable-Baselines3 algorithm, trained inside the model."""
+
+import copy
+import inspect
+import math
+from operator import attrgetter
+from typing import Any
+
+import stable_baselines3
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from mbrl_il.core import Metrics, Model, Plan, Planner, Policy, Problem
+from mbrl_il.data import Dataset
+from mbrl_il.errors import InputError
+from mbrl_il.networks import frozen_copy, inverse
+from mbrl_il.planners.critic import Critic
+from mbrl_il.planners.imagination import (
+    POOL,
+    Starts,
+    default_hidden,
+    default_iterations,
+    imagine,
+)
+from mbrl_il.planners.model_vec_env import Adapter, ModelVecEnv
+from mbrl_il.randomness import Rng, borrowed_globals, derive_rng, draw_seed
+
+_LARGEST_VALUE = 10.0  # rewards are scaled so that no value exceeds this
+_COUNTERS = ("_n_updates", "_n_calls")  # they time delayed and target updates
+# Each applies where the algorithm has a parameter of that name.
+_ON_POLICY = {"batch_size": 1024, "n_epochs": 4, "learning_rate": 3e-3}
+_OFF_POLICY = {
+    "batch_size": 256,
+    "learning_rate": 2e-3,
+    "learning_starts": 0,
+    "train_freq": 1,
+    "gradient_steps": 4,
+    "ent_coef": "auto_0.01",
+    "target_update_interval": 1,
+    "tau": 0.05,
+    "exploration_initial_eps": 0.1,
+    "exploration_final_eps": 0.1,
+}
+
+
+class SB3Policy(Policy, nn.Module):
+    """The deterministic policy of an SB3 algorithm."""
+
+    def __init__(self, policy: BasePolicy, adapter: Adapter) -> None:
+        super().__init__()
+        self.adapter = copy.deepcopy(adapter)
+        # Copy the networks without the optimisers, or the distributions of the last batch.
+        held = [part for module in policy.modules() for part in vars(module).values()]
+        held += [getattr(part, "distribution", None) for part in held]
+        memo: dict[int, Any] = {id(part): None for part in held if _only_for_training(part)}
+        self.network = copy.deepcopy(policy, memo).requires_grad_(False).eval()
+
+    def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
+        checks, Distribution._validate_args = Distribution._validate_args, False  # untraceable
+        try:
+            action = self.network._predict(self.adapter.inputs(obs), deterministic=True)
+        finally:
+            Distribution._validate_args = checks
+        return self.adapter.real_actions(action)
+
+
+def _only_for_training(part: Any) -> bool:
+    parts = part if isinstance(part, list) else [part]
+    return any(isinstance(each, Distribution | torch.optim.Optimizer) for each in parts)
+
+
+def _parameters(algorithm: type) -> set[str]:
+    """The constructor's keywords, with those that a subclass passes on to its base."""
+    own = inspect.signature(algorithm).parameters
+    passes_on = any(each.kind is each.VAR_KEYWORD for each in own.values())
+    return set(own) | (_parameters(algorithm.__mro__[1]) if passes_on else set())
+
+
+class SB3Planner(Planner):
+    """Trains an SB3 algorithm on short imagined episodes.
+
+    Each round builds the algorithm anew from the last round's parameters and optimisers, so its
+    replay buffer never holds steps of an old model. A schedule in `options` runs once a round.
+
+    Args:
+        algorithm: ppo, dqn, sac, a2c, td3, or any SB3 algorithm class.
+        options: Passed to the algorithm.
+        imagined_steps: A round. By default they follow the round's size.
+        n_envs: Imagined envs that step as one batch.
+        horizon: Imagined steps before an episode is cut.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        *,
+        algorithm: str | type[BaseAlgorithm] = "ppo",
+        options: dict[str, Any] | None = None,
+        imagined_steps: int | None = None,
+        n_envs: int = 256,
+        horizon: int = 16,
+    ) -> None:
+        if isinstance(algorithm, str):
+            algorithm = getattr(stable_baselines3, algorithm.upper(), algorithm)
+        if not (isinstance(algorithm, type) and issubclass(algorithm, BaseAlgorithm)):
+            raise InputError(f"{algorithm!r} is not a Stable-Baselines3 algorithm.")
+        self.problem, self.algorithm, self.options = problem, algorithm, options or {}
+        self.imagined_steps, self.n_envs, self.horizon = imagined_steps, n_envs, horizon
+        self.on_policy = issubclass(algorithm, OnPolicyAlgorithm)
+        self.adapter = Adapter(problem, factored=self.on_policy)
+        # SAC's critic includes entropy and DQN's is not its policy's, so V is fitted apart.
+        self.critic = Critic(self.adapter.inputs, default_hidden(problem), problem.device)
+        self.parameters: dict[str, Any] = {}
+        self.variables: dict[str, Any] = {}
+        rng = derive_rng(0, device=problem.device)
+        try:
+            self._keep(self._build(self._env(None, torch.empty(0), rng), 1))
+        except (AssertionError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{algorithm.__name__} cannot plan for the actions {problem.action_space} with "
+                f"the options {self.options}. {error}"
+            ) from error
+
+    def update(self, model: Model, data: Dataset, rng: Rng) -> Metrics:
+        pool = data.pool(POOL, rng)
+        self.adapter.inputs.fit(pool.obs)
+        gain = _LARGEST_VALUE * (1 - self.problem.gamma) * inverse(pool.reward.abs().max())
+        env = self._env(model, pool.obs, rng, float(gain))
+        episodes = self.n_envs * self.horizon
+        steps = (
+            self.imagined_steps or default_iterations(data, 8 if self.on_policy else 2) * episodes
+        )
+        with borrowed_globals(rng):
+            env.action_space.seed(draw_seed(rng))
+            algorithm = self._build(env, steps)
+            # One rollout a call: SB3 then bootstraps the cut in one batch, not env by env.
+            chunk = algorithm.n_steps * self.n_envs if self.on_policy else steps
+            for _ in range(math.ceil(steps / chunk)):
+                algorithm.learn(chunk, log_interval=None)
+        self._keep(algorithm)
+        return self._evaluate(model, Starts(pool.obs, 64, rng), rng)
+
+    def plan(self) -> Plan:
+        return Plan(self.policy, frozen_copy(self.critic.value))
+
+    def _env(self, model: Any, starts: Tensor, rng: Rng, gain: float = 1.0) -> ModelVecEnv:
+        horizon = math.inf if self.on_policy else self.horizon
+        return ModelVecEnv(
+            model, self.adapter, starts, rng, n_envs=self.n_envs, horizon=horizon, reward_gain=gain
+        )
+
+    def _build(self, env: ModelVecEnv, steps: int) -> Any:
+        ours: dict[str, Any] = {"gamma": self.problem.gamma, "device": self.problem.device}
+        if self.on_policy:
+            ours |= _ON_POLICY | {"n_steps": self.horizon}
+        else:
+            ours |= _OFF_POLICY | {"buffer_size": steps + self.n_envs}
+            if issubclass(self.algorithm, stable_baselines3.DQN):
+                ours["target_update_interval"] = self.n_envs  # counted in env steps
+        aliases = self.algorithm.policy_aliases
+        ours["policy"] = "MlpPolicy" if "MlpPolicy" in aliases else next(iter(aliases), None)
+        ours["policy_kwargs"] = {"net_arch": default_hidden(self.problem), "activation_fn": nn.SiLU}
+        accepted = _parameters(self.algorithm)
+        ours = {name: option for name, option in ours.items() if name in accepted}
+        algorithm = self.algorithm(env=env, **ours | copy.deepcopy(self.options))
+        algorithm.set_logger(Logger(None, []))  # or each `learn` leaves a temporary folder
+        if self.parameters:
+            algorithm.set_parameters(copy.deepcopy(self.parameters))
+        for name, saved in self.variables.items():
+            if isinstance(saved, Tensor):
+                attrgetter(name)(algorithm).data.copy_(saved)
+            else:
+                setattr(algorithm, name, saved)
+        return algorithm
+
+    def _keep(self, algorithm: BaseAlgorithm) -> None:
+        self.parameters = algorithm.get_parameters()
+        names = [*algorithm._get_torch_save_params()[1], *vars(algorithm).keys() & {*_COUNTERS}]
+        self.variables = {name: attrgetter(name)(algorithm) for name in sorted(names)}
+        self.policy = SB3Policy(algorithm.policy, self.adapter)
+
+    def _evaluate(self, model: Model, starts: Starts, rng: Rng) -> Metrics:
+        """Fit V to the policy's returns in the model."""
+        for _ in range(10):
+            with torch.no_grad():
+                rollout = imagine(model, self.policy.act, starts.obs, self.horizon, rng)
+                returns = rollout.returns(self.critic.value(rollout.obs[1:]), self.problem.gamma)
+            error = self.critic.fit(rollout, returns, rng)
+            starts.advance(rollout, rng)
+        return {"value": returns[0].mean().item(), "value_error": error}

@@ -138,6 +138,7 @@ def test_data_that_contradicts_a_range_is_an_error(options, message):
         ({"reward_range": (1, 0)}, "lowest first"),
         ({"reward_range": (0, np.inf)}, "finite"),
         ({"reward_range": 1}, "two finite numbers"),
+        ({"reward_range": None}, "needs reward_range"),
         ({"confidence": 95}, "confidence"),
         ({"tolerance": 0}, "tolerance"),
         ({"start": 7}, "start state 7"),

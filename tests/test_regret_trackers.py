@@ -8,6 +8,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from envs.counterexamples import leak, trap
+from experiments.regret import __main__ as experiment
 from mbrl_il import Collector, FiniteMDP, Model, ModelLearner, Outcomes, Plan, Planner
 from mbrl_il.learners.counts import CountLearner
 from mbrl_il.models.table import CountTable
@@ -312,3 +313,16 @@ def test_a_model_that_fails_the_tracker_does_not_end_the_run():
     with pytest.warns(UserWarning, match="ExactTracker stopped in round 1: KeyError"):
         rows = [row for _, row in run]
     assert [row["real_steps"] for row in rows if "tracking_error" in row] == [50, 100]
+
+
+def test_the_experiment_plots_its_runs_and_would_notice_a_broken_bound(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(experiment, "ENVS", ["FrozenLake-v1"])
+    monkeypatch.setattr(experiment, "SETTINGS", {"short": {"steps": 300}})
+    experiment.main(["--out", str(tmp_path), "--seeds", "1"])
+    assert "0 of 6 rounds break" in capsys.readouterr().out
+    assert (tmp_path / "short.png").stat().st_size > 10_000
+    rows = experiment.job("FrozenLake-v1", "short", experiment.FIRST_SEED, tmp_path)
+    rows[2]["regret/bound"] = -1
+    assert experiment.violations(rows) == 1

@@ -34,8 +34,8 @@ ROUNDING = 1e-9
 def job(env: str, setting: str, seed: int, out: Path) -> list[Row]:
     path = out / f"{env}-{setting}-{seed}.json"
     if not path.exists():
-        options = SETTINGS[setting] | {"eval_episodes": 0, "out": None, "progress": False}
-        path.write_text(json.dumps(mbrl_il.train(env, seed=seed, **options).metrics))
+        agent = mbrl_il.train(env, seed=seed, eval_episodes=0, progress=False, **SETTINGS[setting])
+        path.write_text(json.dumps(agent.metrics))
     return json.loads(path.read_text())
 
 
@@ -107,7 +107,7 @@ def main(arguments: list[str] | None = None) -> None:
         plot(results, args.out / f"{setting}.png")
         print(f"{setting}, last round:", *shown, "decay", sep=" | ")
         for env, runs in results.items():
-            figures = [f"{median(runs, key)[-1]:.3g}" for key in shown]
+            figures = [f"{median(runs, key)[-1].round(9) + 0:.3g}" for key in shown]
             print(
                 env, *figures, f"{decay_exponent(median(runs, 'regret/eps_regret')):.2f}", sep=" | "
             )

@@ -17,10 +17,8 @@ WITH_RETURNS = {"reward_range": [0, 1], "return_range": [0, 1]}
 
 
 def rows_of(seed: int, **options: Any) -> list[Row]:
-    quiet = {"eval_episodes": 0, "out": None, "progress": False}
-    return mbrl_il.train(
-        ENV, gamma=GAMMA, collector="generative", seed=seed, **quiet, **options
-    ).metrics
+    options |= {"eval_episodes": 0, "progress": False}
+    return mbrl_il.train(ENV, gamma=GAMMA, collector="generative", seed=seed, **options).metrics
 
 
 def holds(row: Row) -> bool:

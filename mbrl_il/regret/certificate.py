@@ -53,20 +53,25 @@ class Certificate(Tracker):
         self,
         problem: Problem,
         *,
-        reward_range: tuple[float, float],
+        reward_range: tuple[float, float] | None = None,
         tolerance: float | None = None,
         confidence: float = 0.95,
         return_range: tuple[float, float] | None = None,
         start: int | list[float] | None = None,
     ) -> None:
         require_table(problem, "The certificate")
+        if reward_range is None:
+            raise InputError(
+                "The certificate needs reward_range, the lowest and highest reward that any step "
+                "can pay, such as [0, 1]. Data alone cannot rule out a reward that it has not seen."
+            )
         if not 0 < confidence < 1:
             raise InputError(f"confidence must be above 0 and below 1, not {confidence}.")
         if tolerance is not None and not tolerance > 0:
             raise InputError(f"The certificate's tolerance must be above 0, not {tolerance}.")
         self.problem, self.tolerance, self.risk = problem, tolerance, (1 - confidence) / _EVENTS
         # Rewards are stored as float32, so their limits must round the same way.
-        self.rewards = np.float32(_range("reward_range", reward_range)).astype(float)
+        self.rewards = np.array(_range("reward_range", reward_range), np.float32).astype(float)
         returns = np.array([min(self.rewards[0], 0), max(self.rewards[1], 0)]) / (1 - problem.gamma)
         if return_range is not None:
             returns = np.clip(_range("return_range", return_range), *returns)

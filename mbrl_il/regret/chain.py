@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mbrl_il.errors import InputError
-from mbrl_il.tabular import FiniteMDP
+from mbrl_il.tabular import FiniteMDP, span
 
 LOSSES = ("absolute", "squared", "l1", "kl")
 _NEGLIGIBLE = 1e-14  # an occupancy below this is the rounding error of a linear solve
@@ -165,8 +165,7 @@ def _distances(
         kl = by_pair(np.where(true > 0, true * (excess - np.log1p(excess)), predicted))
     l1 = by_pair(np.abs(true - predicted))
     if not known_rewards:
-        span = max(values.max(), 0) - min(values.min(), 0)
-        return np.abs(real.rewards - model.rewards), l1, kl, float(real.gamma * span / 2)
+        return np.abs(real.rewards - model.rewards), l1, kl, real.gamma * span(values) / 2
     paid, promised = (np.bincount(at, table.prob * table.reward, len(cells)) for table, at in sides)
     reward = np.where(true > 0, paid, promised) / np.where(true > 0, true, predicted)
     returns = reward + real.gamma * np.append(values, np.zeros(states))[successor]

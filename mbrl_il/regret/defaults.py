@@ -1,7 +1,6 @@
 """The trackers that a run gets."""
 
 import warnings
-from collections.abc import Callable
 
 import gymnasium as gym
 
@@ -17,19 +16,13 @@ from mbrl_il.regret.symptoms import Symptoms
 from mbrl_il.trainer import Round
 
 
-def default_trackers(
-    env: gym.Env, problem: Problem, *, certificate: Callable[[Problem], Tracker] | None = None
-) -> list[Tracker]:
-    """Exact tracking where a table describes `env`, and estimates elsewhere.
-
-    `certificate` builds one more tracker. A row in which `certificate/met` is true ends the run.
-    """
+def default_trackers(env: gym.Env, problem: Problem) -> list[Tracker]:
+    """Exact tracking where a table describes `env`, and estimates elsewhere."""
     exact = _exact_tracker(env, problem)
     chosen = (
         [exact] if exact else [OnlineLoss(problem), ReturnGapTracker(problem), Symptoms(problem)]
     )
-    trackers: list[Tracker] = [Harmless(tracker) for tracker in chosen]
-    return [*trackers, certificate(problem)] if certificate else trackers
+    return [Harmless(tracker) for tracker in chosen]
 
 
 class Harmless(Tracker):

@@ -18,7 +18,8 @@ from mbrl_il.regret.visits import action_probabilities, exploratory_distribution
 from mbrl_il.tabular import FiniteMDP
 from mbrl_il.trainer import Round
 
-_TOLERANCE = 1e-10
+_TOLERANCE = 1e-12  # of a solution, as a share of the largest reward
+_ROUNDING = 1e-13  # of a figure, as a share of the range of returns
 _SOLVED = 0.05  # a regret within this share of |J*| has no bottleneck
 _OPTIMAL = 1e-5  # a policy that loses less than this share of the largest reward needs no solver
 _HINDSIGHT_ROUNDS = 16
@@ -71,12 +72,15 @@ class ExactTracker(Tracker):
         row = self._learned(round, data) | self._theorem(chain, round.model)
         for name, link in chain.links.items():
             row |= labelled(f"chain/{name}", chain.planner + link, self._return_range)
-        return row | {
+        row |= {
             "chain/planner": chain.planner,
             "chain/loss": chain.losses["absolute"],
             "chain/c": finite(chain.coverage),
             "chain/C": chain.value_scale,
         }
+        # An optimal policy's regret should read 0, not -1e-16.
+        noise = _ROUNDING * self._return_range
+        return row | {k: 0.0 for k, x in row.items() if isinstance(x, float) and abs(x) < noise}
 
     def _theorem(self, chain: Chain, newest: Model) -> Row:
         self.rounds += 1
@@ -140,12 +144,12 @@ class ExactTracker(Tracker):
 
         planned = achieved
         if (model.backup(values).max(1) - values).max() > _OPTIMAL * np.abs(model.rewards).max():
-            planned = real.expected_return(model.solve().policy)
+            planned = real.expected_return(_best_policy(model))
         counted = planned
         self._counts, self._counted = self._counts.added(data.all()[self._counted :]), len(data)
         if not _same_counts(round.model, self._counts):
             counts = FiniteMDP.from_model(self._counts, problem)
-            counted = real.expected_return(counts.solve().policy)
+            counted = real.expected_return(_best_policy(counts))
 
         optimal = real.horizon * float((self._optimal_occupancy * real.rewards).sum())
         parts = {
@@ -153,8 +157,10 @@ class ExactTracker(Tracker):
             "model": counted - planned,
             "exploration": optimal - counted,
         }
-        solved = optimal - achieved <= _SOLVED * min(abs(optimal), self._return_range) + 1e-9
-        return {f"regret/from_{name}": part for name, part in parts.items()} | {
+        allowed = _SOLVED * min(abs(optimal), self._return_range)
+        solved = optimal - achieved <= allowed + _OPTIMAL * np.abs(real.rewards).max()
+        return {
+            **{f"regret/from_{name}": part for name, part in parts.items()},
             "bottleneck": "none" if solved else max(parts, key=parts.__getitem__),
             "regret/learned": optimal - achieved,
             "return/optimal": optimal,
@@ -172,15 +178,19 @@ class ExactTracker(Tracker):
 
     @cached_property
     def _optimal_occupancy(self) -> np.ndarray:
-        return self._real.occupancy(self._real.solve(_TOLERANCE).policy)
+        return self._real.occupancy(_best_policy(self._real))
 
     @cached_property
     def _return_range(self) -> float:
         """The regret of the worst policy: a bound that reaches it says nothing."""
         real = self._real
         costs = replace(real.outcomes, reward=-real.outcomes.reward)
-        worst = -FiniteMDP.from_outcomes(costs, real.gamma, real.start).solve().optimal_return
+        worst = real.expected_return(_best_policy(FiniteMDP.from_outcomes(costs, real.gamma)))
         return real.horizon * float((self._optimal_occupancy * real.rewards).sum()) - worst
+
+
+def _best_policy(mdp: FiniteMDP) -> np.ndarray:
+    return mdp.solve(_TOLERANCE * (np.abs(mdp.rewards).max() or 1)).policy
 
 
 def _same_counts(model: Model, counts: CountTable) -> bool:

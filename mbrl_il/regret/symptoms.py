@@ -19,10 +19,16 @@ from mbrl_il.trainer import Round
 
 _SERIOUS = 0.25  # the share above which a symptom names the bottleneck
 _ROWS, _MIN_ROWS, _NEIGHBOURS = 384, 16, 4
-_STARTS, _CANDIDATES, _STEPS, _HOLD = 16, 16, 12, 4  # of the search for better actions
+_FEW_STARTS, _STARTS, _CANDIDATES, _STEPS, _HOLD = (
+    8,
+    32,
+    16,
+    12,
+    4,
+)  # of the search for better actions
 _MAX_SOLVED_PAIRS = 50_000
 _GROWTH = 1.05  # of the data between measurements, which matters where rounds are short and cheap
-_PLANNER_GROWTH = 1.5  # between checks of a planner that passed
+_FIRST_PLANNER_CHECK = 100  # steps; then at each doubling, since a policy that searches is slow
 _SMOOTHING = 0.25  # the newest measurement's weight, so that one odd round names no bottleneck
 
 
@@ -34,7 +40,7 @@ class Symptoms(Tracker):
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.misfit, self.shortfall, self.novelty, self.untried = 0.0, 0.0, 0.0, 0.0
-        self.measured_at, self.planner_checked_at = 0, 0  # sizes of the data
+        self.measured_at, self.planner_due = 0, _FIRST_PLANNER_CHECK  # sizes of the data
         self.lowest_reward, self.highest_reward, self.ended = 0.0, 0.0, False
         self._tally = Tally(problem) if 0 < problem.pairs <= _MAX_SOLVED_PAIRS else None
 
@@ -63,9 +69,9 @@ class Symptoms(Tracker):
         self.misfit += weight * (self._model_misfit(round, rows, rng) - self.misfit)
         self.novelty += _SMOOTHING * (self._novelty(round, rng) - self.novelty)
         self.untried, self.measured_at = self._untried(data), size
-        if size >= _PLANNER_GROWTH * self.planner_checked_at or self.shortfall > _SERIOUS:
+        if size >= self.planner_due or self.shortfall > _SERIOUS:
             self.shortfall = self._planner_shortfall(round.model, round.plan, rows, rng)
-            self.planner_checked_at = size
+            self.planner_due = 2 * size
 
     def _model_misfit(self, round: Round, rows: Transitions, rng: Rng) -> float:
         """The largest share of what is predictable that the model misses on its own data.
@@ -134,7 +140,18 @@ class Symptoms(Tracker):
             once, again = (model.predict(rows.obs, rows.action, rng) for _ in range(2))
             if torch.equal(once.next_obs, again.next_obs):  # a table, not a few draws
                 return self._solved_shortfall(model, plan, rows.obs)
-        starts = rows.obs[integers(len(rows), (_STARTS,), rng)]
+        # A few starts are enough to clear a good policy, which may be slow to ask.
+        for count in (_FEW_STARTS, _STARTS):
+            starts = rows.obs[integers(len(rows), (count,), rng)]
+            best, own, random = self._search(model, plan, starts, rng)
+            if (best - own).mean() <= 0:
+                return 0.0
+        gain = independent_mean(best - own)
+        share = _share(gain.mean, float((best - random).mean()), _negligible(best))
+        return share if gain.low > 0 else 0.0
+
+    def _search(self, model: Model, plan: Plan, starts: Tensor, rng: Rng) -> tuple[Tensor, ...]:
+        """From each start: the best of some random plans, the policy, and those plans' mean."""
 
         def score(act: Callable[[Tensor], Tensor], obs: Tensor) -> Tensor:
             gamma = self.problem.gamma
@@ -144,14 +161,13 @@ class Symptoms(Tracker):
             held = iter(actions.repeat_interleave(_HOLD, 0))
             return score(lambda _: next(held), obs)
 
-        actions = self.problem.actions.sample((_STEPS // _HOLD, _CANDIDATES, _STARTS), rng)
-        tried = follow(actions.flatten(1, 2), starts.repeat(_CANDIDATES, 1)).reshape(-1, _STARTS)
+        actions = self.problem.actions.sample((_STEPS // _HOLD, _CANDIDATES, len(starts)), rng)
+        tried = follow(actions.flatten(1, 2), starts.repeat(_CANDIDATES, 1)).reshape(
+            _CANDIDATES, -1
+        )
         # The winners run again, or luck in a noisy model would count as skill.
-        best = follow(actions[:, tried.argmax(0), torch.arange(_STARTS)], starts)
-        gain = independent_mean(best - score(plan.policy.act, starts))
-        if gain.low <= 0:
-            return 0.0
-        return _share(gain.mean, float((best - tried.mean(0)).mean()), _negligible(best))
+        best = follow(actions[:, tried.argmax(0), torch.arange(len(starts))], starts)
+        return best, score(plan.policy.act, starts), tried.mean(0)
 
     def _solved_shortfall(self, model: Model, plan: Plan, obs: Tensor) -> float:
         from mbrl_il.tabular import FiniteMDP  # SciPy loads only for finite problems

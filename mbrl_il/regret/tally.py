@@ -22,10 +22,8 @@ class Tally:
     def catch_up(self, data: Dataset) -> None:
         """Read the rows that are new since the last call."""
         new, self.counted = data.all()[self.counted :], len(data)
-        states, actions = self.problem.observations, self.problem.actions
-        state = states.index(new.obs)
+        states, pair = self.problem.observations, self.problem.pair_index(new.obs, new.action)
         successor = states.index(new.next_obs).masked_fill(new.terminated, states.count)
-        pair = state * actions.count + actions.index(new.action)
         keys = (pair * (states.count + 1) + successor).numpy(force=True)
         self._make_room(np.union1d(self.keys, keys))
         cell, reward = np.searchsorted(self.keys, keys), new.reward.double().numpy(force=True)
@@ -33,7 +31,7 @@ class Tally:
         np.add.at(self.reward_sum, cell, reward)
         np.minimum.at(self.reward_low, cell, reward)
         np.maximum.at(self.reward_high, cell, reward)
-        np.add.at(self.starts, state[new.step == 0].numpy(force=True), 1.0)
+        np.add.at(self.starts, states.index(new.obs[new.step == 0]).numpy(force=True), 1.0)
 
     def _make_room(self, keys: np.ndarray) -> None:
         columns = np.tile([[0], [0], [np.inf], [-np.inf]], len(keys))

@@ -7,7 +7,8 @@ from mbrl_il.tabular import FiniteMDP
 from mbrl_il.trainer import Round
 
 _DENSE_STATES = 128
-_MAX_STEPS = 5000  # of an episode, on larger tables; the theorem holds for any ν
+# Larger tables follow an episode only so far. The theorem holds for any ν.
+_MAX_STEPS, _MAX_PRODUCTS = 5000, 200_000_000
 _STEPS_PER_CHECK = 50
 
 
@@ -20,8 +21,7 @@ def exploratory_distribution(
         return None, 0.0
     if exploration is None or (exploration.policy is None and exploration.pairs is None):
         # Of logs, or a collector that does not describe itself, we know what it sampled.
-        pairs = problem.observations.index(batch.obs) * real.actions
-        pairs = (pairs + problem.actions.index(batch.action)).numpy(force=True)
+        pairs = problem.pair_index(batch.obs, batch.action).numpy(force=True)
         return np.bincount(pairs, None, problem.pairs).reshape(real.states, -1) / len(pairs), 0.5
     if exploration.policy is None:
         assert exploration.pairs is not None
@@ -51,7 +51,7 @@ def episode_visits(real: FiniteMDP, table: np.ndarray, limit: int) -> np.ndarray
             partial, power = partial + power @ partial, power @ power
         return visits[:, None] * table
     step = step.tocsr()
-    for taken in range(min(limit, _MAX_STEPS)):
+    for taken in range(min(limit, _MAX_STEPS, 1 + _MAX_PRODUCTS // (step.nnz + 1))):
         visits += present
         present = step @ present
         if taken % _STEPS_PER_CHECK == 0 and present.sum() < 1e-30:

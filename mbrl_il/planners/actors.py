@@ -61,7 +61,7 @@ class GaussianActor(Actor):
 
 
 def _clip_rows(gradient: Tensor) -> Tensor:
-    """A few rollouts have huge gradients, near a cliff or in chaos. Keep them from drowning the rest."""
+    """Keep the few rollouts with huge gradients, at a cliff or in chaos, from drowning others."""
     norms = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True) + 1e-20
     limit = _ROW_LIMIT * norms.sqrt().mean().square()
     return gradient * (limit / norms).clamp(max=1)
@@ -75,7 +75,7 @@ class CategoricalActor(Actor):
     """An independent choice for each column of the action."""
 
     rate, iterations = 0.006, 20
-    target_entropy = -0.15
+    target_entropy = -0.5
 
     def __init__(self, problem: Problem, inputs: Inputs, hidden: Sequence[int]) -> None:
         actions = problem.actions
@@ -97,7 +97,8 @@ class CategoricalActor(Actor):
         """The step is that of a sampled action. Its gradient is what shifting probability to
         another action would change, as the model tells under the same random draws."""
         n, low = len(obs), self.actions.low
-        prob = self._logits(obs).softmax(-1)
+        logits = self._logits(obs)
+        prob = logits.softmax(-1)
         chosen = categorical(prob.detach(), rng)
         rows, column = torch.arange(n, device=obs.device), integers(self.actions.width, (n,), rng)
         size = self.sizes[column]
@@ -114,10 +115,12 @@ class CategoricalActor(Actor):
             taken.next_obs.lerp(rival.next_obs, shift[:, None]),
             taken.reward.lerp(rival.reward, shift),
             taken.continues.lerp(rival.continues, shift),
-        ), prob
+        ), logits
 
     def entropy(self, draws: Tensor) -> Tensor:
-        return (-(draws * (draws + 1e-9).log()).sum(-1) - self.sizes.log()).mean(-1)
+        """−KL(uniform ‖ policy). Unlike Shannon's, its gradient revives a choice that died out."""
+        log_prob = draws.log_softmax(-1) * (self.padding == 0)
+        return (log_prob.sum(-1) / self.sizes + self.sizes.log()).mean(-1)
 
     def _logits(self, obs: Tensor) -> Tensor:
         return self.heads(obs).unflatten(-1, self.padding.shape) + self.padding

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mbrl_il.core import Planner as Planner
     from mbrl_il.core import Policy as Policy
     from mbrl_il.core import Problem as Problem
+    from mbrl_il.core import Step as Step
     from mbrl_il.data import Dataset as Dataset
     from mbrl_il.data import Transitions as Transitions
     from mbrl_il.errors import MbrlError as MbrlError
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that `import mbrl_il` and `--help` do not wait for torch.
 _EXPORTS = {
     "core": "Collector Exploration Explorer Model ModelLearner Outcomes Plan Planner Policy "
-    "Problem",
+    "Problem Step",
     "data": "Dataset Transitions",
     "errors": "MbrlError",
     "learners.oracle": "Oracle OracleLearner",

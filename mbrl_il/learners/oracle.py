@@ -15,7 +15,6 @@ from mbrl_il.models.ensemble import Ensemble
 from mbrl_il.models.learned_table import MAX_ENTRIES, FullTable
 from mbrl_il.models.trainable import TrainableModel
 from mbrl_il.networks import frozen_copy
-from mbrl_il.policies import ZeroValue
 from mbrl_il.randomness import Rng, derive_rng, integers
 
 _POOL = 50_000  # rows that one round samples from, at most
@@ -44,7 +43,11 @@ class Oracle:
 
     def __call__(self, batch: Transitions) -> Tensor:
         """The weighted mean loss of `batch`, which comes from `sample` or `newest`."""
-        return (self.loss(self.model, batch, self._value(batch), self.rng) * batch.weight).mean()
+        loss = (self.loss(self.model, batch, self._value(batch), self.rng) * batch.weight).mean()
+        if loss.requires_grad:
+            return loss
+        # A flat value can leave a loss with nothing to say. Its gradient is then 0, not an error.
+        return loss + 0 * sum(tensor.sum() for tensor in self.model.parameters())
 
     def sample(self, n: int) -> Transitions:
         """`n` rows from all the rounds so far."""
@@ -155,13 +158,12 @@ def _trainable_parameters(model: Model) -> list[Tensor]:
 
 def _rehearse(loss: Loss, model: TrainableModel, problem: Problem) -> None:
     """Score made-up rows, so that a loss that cannot train this model costs no real step."""
-    rng, codec = derive_rng(0, device=problem.device), problem.observations
-    action = problem.actions.sample((7,), rng)
+    rng = derive_rng(0, device=problem.device)
+    obs, action = problem.observations.example(7), problem.actions.sample((7,), rng)
     ones = action.new_ones(len(action))
-    obs = ones[:, None].expand(-1, codec.width).clamp(codec.low, codec.high)
-    rows = Transitions(obs, action, ones, obs, ones == 0, ones)
+    rows = Transitions(obs, action, ones.cumsum(0), obs, ones == 0, ones)
     with torch.enable_grad():
-        losses = loss(model, rows, ZeroValue(), rng)
+        losses = loss(model, rows, lambda obs: obs.sum(-1), rng)
     if not isinstance(losses, Tensor) or losses.shape != ones.shape:
         got = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
         raise InputError(

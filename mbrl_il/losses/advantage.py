@@ -12,6 +12,7 @@ from mbrl_il.losses.base import ModelLoss, WeightedSum
 from mbrl_il.losses.distribution import Likelihood
 from mbrl_il.losses.prediction import Prediction, regression_targets
 from mbrl_il.networks import inverse, moments
+from mbrl_il.policies import ZeroValue
 
 _UNCLIPPED = 0.9  # the share of rows whose value gradient is kept whole
 
@@ -39,8 +40,8 @@ class SquaredAdvantage(ModelLoss):
 
     def score(self, prediction: Prediction, note: Tensor, value: Value) -> Tensor:
         real, gain = note[:, None, None].unbind(-1)
-        if not bool(gain.any()):
-            return 0 * prediction.draws[0].prob.sum(-1)
+        value = value if bool(gain.any()) else ZeroValue()  # which is finite
+        real = real.nan_to_num(0, 0, 0)
         return prediction.squared_mean(
             lambda drawn: (
                 (outcome_returns(drawn, value, self.problem.gamma)[..., None] - real) * gain

@@ -80,8 +80,8 @@ class LowRankTable(DenseTable):
 
     def __init__(self, problem: Problem, *, rank: int = 8) -> None:
         super().__init__(problem)
-        if not 1 <= rank <= problem.pairs:
-            raise InputError(f"rank must be from 1 to the {problem.pairs} pairs, not {rank}.")
+        if not 1 <= rank <= (most := MAX_ENTRIES // (problem.pairs + self.width)):
+            raise InputError(f"rank must be from 1 to {most:,} on this problem, not {rank}.")
         self.blends = Simplex(problem.pairs, rank)
         self.shared = Simplex(rank, self.width, noise=1.0)  # equal rows would stay equal
         self.to(problem.device)

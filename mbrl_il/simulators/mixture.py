@@ -13,7 +13,7 @@ from mbrl_il.errors import InputError
 from mbrl_il.models.mixture import Mixture
 from mbrl_il.models.table import CountTable
 from mbrl_il.randomness import Rng, draw_seed
-from mbrl_il.simulators.candidates import check_fit, make_simulator
+from mbrl_il.simulators.candidates import blaming, checked_simulator, make_simulator
 from mbrl_il.simulators.env_model import EnvModel
 from mbrl_il.tabular import FiniteMDP, NoTableError
 
@@ -33,10 +33,8 @@ class SimulatorMixture(Mixture):
             raise InputError(f"The mixture needs `simulators`, as a list, not {simulators!r}.")
         models = []
         for position, spec in enumerate(simulators):
-            try:
+            with blaming(f"Simulator {position} of the mixture"):
                 models.append(_as_model(make_simulator(spec), problem))
-            except InputError as error:
-                raise InputError(f"Simulator {position} cannot be blended. {error}") from error
         super().__init__(problem, models=models)
 
 
@@ -72,7 +70,7 @@ class _SteppedEnv(Model):
 
 
 def _as_model(simulator: gym.Env | Model, problem: Problem) -> Model:
-    check_fit(simulator, problem, real=gym.Env())  # a model is never shown the real env
+    checked_simulator(simulator, problem, real=gym.Env())  # a model is never shown the real env
     if isinstance(simulator, Model):
         return simulator
     try:

@@ -1,0 +1,1 @@
+"""Likelihood against the advantage surrogate."""

@@ -11,7 +11,7 @@ def dagger(env: Any, **options: Any) -> mbrl_il.Agent:
     Half of the pairs come from the policy's occupancy and half are uniform, so the env's state
     must be settable. The model is the counts, and the planner is exact.
     """
-    recipe = {
+    recipe: dict[str, Any] = {
         "collector": {"class_path": "generative", "init_args": {"distribution": "uniform"}},
         "explore_share": 0.5,
         "learner": "counts",
@@ -23,7 +23,7 @@ def dagger(env: Any, **options: Any) -> mbrl_il.Agent:
 
 def advantage(env: Any, **options: Any) -> mbrl_il.Agent:
     """What `train` does by default on continuous states, spelt out."""
-    recipe = {
+    recipe: dict[str, Any] = {
         "collector": "episodes",
         "learner": "leader",
         "model": "ensemble",

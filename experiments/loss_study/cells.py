@@ -61,7 +61,7 @@ def _pendulum(
 
 
 CELLS = {
-    **{f"corridor-rank-{rank}": _corridor(rank) for rank in (4, 8, 16, 40)},
+    **{f"corridor-rank-{rank}": _corridor(rank) for rank in (8, 16, 40)},
     "pendulum": _pendulum(losses=(*BOTH, "control")),
     "discrete": _pendulum(levels=5),
     "stochastic": _pendulum(noise=0.3),

@@ -14,7 +14,7 @@ from experiments.loss_study.cells import CELLS
 Results = dict[str, dict[str, list[dict[str, Any]]]]  # by cell, then loss: a trial for each seed
 _COLOURS = {"likelihood": "tab:blue", "advantage": "tab:orange", "control": "tab:grey"}
 _PANELS = {
-    "Corridor: shared rows": {str(rank): f"corridor-rank-{rank}" for rank in (4, 8, 16, 40)},
+    "Corridor: shared rows": {str(rank): f"corridor-rank-{rank}" for rank in (8, 16, 40)},
     "Pendulum, 20 distractors: width": {"16": "pendulum", "32": "width-32", "64": "width-64"},
     "Pendulum, width 16: distractors": {
         "0": "distractors-0",

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -45,8 +46,8 @@ class ModelLoss(ABC):
         note = batch.notes[self._key] if self._key in batch.notes else self.note(batch, value)
         return self.score(prediction, note, value)
 
-    def note(self, rows: Transitions, value: Value) -> Tensor | None:
-        """Numbers [B, ...] that do not depend on the model, such as scales and value gradients."""
+    def note(self, rows: Transitions, value: Value) -> Any:
+        """None, or a tensor [B, ...] that the model does not affect, such as value gradients."""
         return None
 
     @abstractmethod

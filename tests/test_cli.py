@@ -114,6 +114,13 @@ print(torch.export.load("policy.pt2").module()(torch.tensor([[0.6, 0.8, 3.0]])).
     assert exported == pytest.approx(agent.predict([0.6, 0.8, 3.0])[0].item(), abs=1e-6)
 
 
+def test_eval_refuses_another_map_or_other_spaces(capsys):
+    mbrl_il.train("FrozenLake-v1", kwargs={"map_name": None}, steps=10, eval_episodes=0, out="run")
+    assert main(["eval", "run"]) == main(["eval", "run", "--env", "Taxi-v4"]) == 1
+    said = capsys.readouterr().err
+    assert "draws its map at random" in said and "needs the obs space Discrete(64)" in said
+
+
 @pytest.mark.parametrize("video", ["lake.gif", "lake.mp4"])
 def test_eval_films_the_first_episode(video, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from stable_baselines3 import TD3
 
 import mbrl_il
 from mbrl_il import defaults
@@ -31,17 +32,28 @@ from tests.run_toys import (
     timeless,
 )
 
+pytestmark = pytest.mark.filterwarnings("error:.*(cannot be saved|not restored)")
+
 BOX, DISCRETE = {"env": Slider}, {"env": Slider, "kwargs": {"discrete": True}}
+SB3 = {"learner.updates": 3, "explorer": "uniform", "planner.n_envs": 8, "planner.horizon": 4}
+SB3 |= {"planner.imagined_steps": 32, "track_regret": False}
 RECIPES = {
     "vi": {"env": Chain},
     "table-fqi": {"env": Chain, "planner": "table-fqi"},
     "gradient": BOX | QUICK | {"planner": "gradient", "explorer": "curious"},
     "fqi": DISCRETE | QUICK | {"planner": "fqi", "explorer": "noisy"},
+    "mpc": BOX | QUICK | {"planner": "mpc", "planner.horizon": 1, "planner.refinements": 1},
+    "ppo": DISCRETE | SB3 | {"planner": "ppo", "planner.batch_size": 32},
+    "a2c": BOX | SB3 | {"planner": "a2c"},
+    "dqn": DISCRETE | SB3 | {"planner": "dqn"},
+    "sac": BOX | SB3 | {"planner": "sac"},
+    "td3": BOX | SB3 | {"planner": TD3},
     "own learner": {"env": Chain, "learner": Forgetful},
     "own planner": {"env": Chain, "planner": Scripted, "planner.actions": [0, -1, -1]},
     "ogd": {"env": Chain, "learner": "ogd"},
     "eg": {"env": Chain, "learner": "eg"},
     "generative": {"env": "FrozenLake-v1", "collector": "generative"},
+    "default evaluation": {"env": Chain, "eval_episodes": None},
     "certificate": {"env": Chain, "certificate": {"reward_range": [0, 1]}, "gamma": 0.5},
 }
 
@@ -58,7 +70,7 @@ def in_process(target, *args, **kwargs):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_four_rounds_equal_two_a_resume_and_two_more(name, tmp_path):
-    options = RECIPES[name] | {"round_steps": 20, "eval_episodes": 2}
+    options = {"round_steps": 20, "eval_episodes": 2} | RECIPES[name]
     whole = mbrl_il.train(steps=80, **options)
     mbrl_il.train(steps=40, out=tmp_path, **options)
     resumed = mbrl_il.resume(tmp_path, steps=80)
@@ -96,12 +108,12 @@ def test_logs_need_not_outlive_the_start_of_the_run(tmp_path):
 
 
 def test_resume_refuses_what_would_spoil_the_run(tmp_path):
-    mbrl_il.train("FrozenLake-v1", kwargs={"map_name": None}, steps=50, out=tmp_path, **LAKE)
+    mbrl_il.train("FrozenLake-v1", kwargs={"map_name": "8x8"}, steps=50, out=tmp_path, **LAKE)
     files = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for changes, message in [
         ({"steps": 10}, "has taken 50"),
         ({"gamma": 0.5}, "keeps its gamma"),
-        ({"steps": 100}, "draws its map at random"),
+        ({"kwargs": {"map_name": None}}, "draws its map at random"),
         ({"env": Slider, "kwargs": None}, "finite"),
     ]:
         with pytest.raises(InputError, match=message):

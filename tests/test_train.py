@@ -12,6 +12,7 @@ import mbrl_il
 from mbrl_il.errors import EnvError, InputError
 from mbrl_il.learners.leader import FollowTheLeader
 from mbrl_il.logs import write_transitions
+from mbrl_il.runs.evaluation import Evaluator
 from tests.run_toys import (
     LAKE,
     QUICK,
@@ -65,6 +66,16 @@ def test_the_score_is_the_mean_over_the_stated_reset_seeds():
             wins += reward
     assert agent.score == wins / 30 > 0
     assert [row["round"] for row in agent.metrics if "eval/return" in row] == [5, 10, 12]
+
+
+def test_episodes_that_are_not_replayed_would_have_ended_the_same():
+    lake = {"track_regret": False, "kwargs": {"desc": ["SFF", "FHF", "FFG"]}}
+    run, played = mbrl_il.Run("FrozenLake-v1", steps=200, round_steps=10, **lake), 0
+    for round, row in run:
+        fresh = Evaluator(gym.make("FrozenLake-v1", **lake["kwargs"]), run.problem, 100)
+        assert fresh.score(round.plan.policy, row["eval/episodes"]).items() <= row.items()
+        played += fresh.steps
+    assert row["eval_steps"] < played
 
 
 def test_a_random_lake_is_evaluated_on_the_map_that_it_trained_on():

@@ -39,6 +39,7 @@ def run(args: argparse.Namespace) -> None:
 
     from mbrl_il.runs.environments import make_env, require_spaces
     from mbrl_il.runs.evaluation import Evaluator, can_copy
+    from mbrl_il.runs.journal import Journal
     from mbrl_il.runs.saved_agent import load
     from mbrl_il.runs.video import Filmed
     from mbrl_il.system import episode_limit
@@ -49,6 +50,10 @@ def run(args: argparse.Namespace) -> None:
         make_env(source, kwargs | ({"render_mode": "rgb_array"} if args.video else {}))
     ) as env:
         require_spaces(env, agent.problem)
+        journal = Journal(Path(args.folder) / layout.TRANSITIONS, agent.problem)
+        if not (args.env or args.kwargs) and journal.path.exists():
+            journal.read()
+            journal.require_env(env)
         limit = config.get("episode_limit") or episode_limit(env)
         played = Filmed(env, args.video) if args.video else env
         evaluator = Evaluator(played, agent.problem, limit, copies=can_copy(source, env))

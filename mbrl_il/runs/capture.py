@@ -46,7 +46,7 @@ class Anchors:
     """
 
     def __init__(self, roots: Mapping[str, Any], outside: Mapping[str, Any]) -> None:
-        self.objects = dict(outside)
+        self.roots, self.objects = roots, dict(outside)
         self.paths = {id(thing): path for path, thing in outside.items()}
         self.outside, self._seen = set(self.paths), set(self.paths)
         self._walk("", roots)
@@ -108,21 +108,20 @@ class Capture:
             return ["defaultdict", self.encode(thing.default_factory), self._pairs(thing)]
         if isinstance(thing, np.ndarray | np.generic) and thing.dtype.kind in "biufcSU":
             shape = thing.shape if isinstance(thing, np.ndarray) else None
-            order = "F" if thing.flags.fnc else "C"
+            order: Any = "F" if thing.flags.fnc else "C"
             return ["array", thing.dtype.str, shape, order, self._store(thing.ravel(order))]
         return None
 
     def _tensor(self, tensor: torch.Tensor, anchor: str | None) -> list:
         # The order of the axes in memory decides how products round.
-        order = list(range(tensor.dim()))
+        order, stored = list(range(tensor.dim())), tensor.detach()
         if not tensor.is_contiguous():
-            order.sort(key=lambda axis: -tensor.stride(axis))
-        stored = tensor.detach().permute(order)
-        flat = stored.new_empty(stored.numel(), device="cpu")
-        flat.view(stored.shape).copy_(stored)
+            order.sort(key=lambda axis: -tensor.stride()[axis])
+            stored = stored.permute(order)
+        bits = stored.view(torch.int16) if stored.dtype == torch.bfloat16 else stored
         layout = str(tensor.dtype), stored.shape, order, tensor.is_cpu
-        grad = tensor.requires_grad and tensor.is_leaf, isinstance(tensor, torch.nn.Parameter)
-        return ["tensor", anchor, *layout, *grad, self._store(flat.view(torch.uint8).numpy())]
+        grad = tensor.requires_grad and tensor.is_leaf, type(tensor) is torch.nn.Parameter
+        return ["tensor", anchor, *layout, *grad, self._store(bits.numpy(force=True).ravel())]
 
     def _special(self, thing: Any) -> list | None:
         """Things with no attributes to copy, or that are safer to construct."""
@@ -193,7 +192,7 @@ def _is_plain(thing: Any) -> bool:
 
 
 def _attributes(thing: Any) -> dict[str, Any]:
-    state = object.__getstate__(thing) or {}
+    state: Any = object.__getstate__(thing) or {}
     attributes = (state[0] or {}) | state[1] if isinstance(state, tuple) else state  # slots
     skipped = {name for base in type(thing).__mro__ for name in vars(base).get("transient", ())}
     if isinstance(thing, torch.nn.Module):  # its many empty tables, which `restore` makes anew

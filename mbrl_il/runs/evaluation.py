@@ -29,44 +29,66 @@ class Evaluator:
         self.problem, self.limit, self.copies = problem, limit, copies
         self.envs = [copy.deepcopy(env) if copies else env]
         self.steps = 0
-        self.last: dict[str, Any] = {}  # the last score, and the states and actions behind it
+        # Where states are numbered: the last policy's [state, action] pairs, and its episodes as
+        # [number, return, length, states]. Plain lists, so that a checkpoint can hold them.
+        self.last: dict[str, list] = {"actions": [], "episodes": []}
 
     @torch.no_grad()
     def score(self, policy: Policy, episodes: int | None, best: float = -math.inf) -> Metrics:
-        """The mean return. With `episodes` None, play only while more episodes could matter."""
+        """The mean return. With `episodes` None, play only those that could change the ranking."""
         act = _Actor(policy, self.problem)
-        if not episodes and self.last and act(self.last["states"]).tolist() == self.last["actions"]:
-            return self.last["score"]  # the same episodes would be played again
-        played = self._play(act, range(episodes or _FIRST_EPISODES))
+        known = {} if episodes else self._unchanged(act)
+        count = episodes or _FIRST_EPISODES
         most = episodes or (_MOST_FINITE_EPISODES if self.problem.pairs else _MOST_EPISODES)
-        while len(played) < most and _undecided(played, best):
-            played += self._play(act, range(len(played), 2 * len(played)))
+        while True:
+            known |= self._play(act, [number for number in range(count) if number not in known])
+            played = [known[number][:2] for number in range(count)]
+            if count >= most or not _undecided(played, best):
+                break
+            count *= 2
+        if act.memory and not episodes:
+            self.last = {
+                "actions": [[state, action[0].tolist()] for state, action in act.memory.items()],
+                "episodes": [[number, *episode] for number, episode in known.items()],
+            }
         returns, lengths = np.array(played).T
-        score = {
+        return {
             "eval/return": float(returns.mean()),
             "eval/return_std": float(returns.std()),
             "eval/length": float(lengths.mean()),
-            "eval/episodes": len(played),
+            "eval/episodes": count,
         }
-        if act.memory:
-            actions = np.array([action for (action,) in act.memory.values()]).tolist()
-            self.last = {"states": list(act.memory), "actions": actions, "score": score}
-        return score
 
-    def _play(self, act: "_Actor", episodes: range) -> list[tuple[float, int]]:
-        """The return and the length of each episode."""
+    def _unchanged(self, act: "_Actor") -> dict[int, tuple]:
+        """The last policy's episodes that this one would play in the same way."""
+        before = dict(self.last["actions"])
+        if not before:
+            return {}
+        act.memory = {state: [one] for state, one in zip(before, act(list(before)), strict=True)}
+        changed = {state for state in before if act.memory[state][0].tolist() != before[state]}
+        if changed and not self.copies:
+            return {}  # keeping only some would bias the mean, if the env ignores its seed
+        episodes = self.last["episodes"]
+        return {number: tuple(rest) for number, *rest in episodes if changed.isdisjoint(rest[-1])}
+
+    def _play(self, act: "_Actor", episodes: list[int]) -> dict[int, tuple]:
+        """The return, the length and the numbered states of each episode."""
+        if not episodes:
+            return {}
         # A remembered action costs nothing, so numbered states gain nothing from copies.
         remember = isinstance(self.problem.observation_space, gym.spaces.Discrete)
         width = min(len(episodes), _MOST_COPIES) if self.copies and not remember else 1
         self.envs += [copy.deepcopy(self.envs[0]) for _ in range(width - len(self.envs))]
-        played = []
-        with borrowed_globals(derive_rng(FIRST_SEED, episodes.start)):
+        played = {}
+        with borrowed_globals(derive_rng(FIRST_SEED, episodes[0])):
             for first in range(0, len(episodes), width):
-                group = episodes[first : first + width]
-                played += self._play_together(act.remembered if remember else act, group)
+                group, act.visited = episodes[first : first + width], set()
+                results = self._play_together(act.remembered if remember else act, group)
+                for number, result in zip(group, results, strict=True):
+                    played[number] = (*result, sorted(act.visited))
         return played
 
-    def _play_together(self, act: Callable, episodes: range) -> list[tuple[float, int]]:
+    def _play_together(self, act: Callable, episodes: list[int]) -> list[tuple[float, int]]:
         live = list(range(len(episodes)))
         returns, lengths = [0.0] * len(live), [0] * len(live)
         try:
@@ -76,7 +98,7 @@ class Evaluator:
                 for i, action in stepping:
                     seen, reward, terminated, truncated, _ = self.envs[i].step(action)
                     self.steps += 1
-                    returns[i] += reward if type(reward) in (int, float) else _number(reward)
+                    returns[i] += _number(reward)
                     lengths[i] += 1
                     if not (terminated or truncated or lengths[i] >= self.limit):
                         live.append(i)
@@ -102,6 +124,7 @@ class _Actor:
     def __init__(self, policy: Policy, problem: Problem) -> None:
         self.policy, self.problem = policy, problem
         self.memory: dict[int, Sequence] = {}
+        self.visited: set[int] = set()
 
     def __call__(self, observations: list) -> np.ndarray:
         rows = np.array([self.problem.observations.encode(obs) for obs in observations])
@@ -113,14 +136,14 @@ class _Actor:
         return self.problem.actions.decode(actions)
 
     def remembered(self, observations: list) -> Sequence:
-        state = int(observations[0])
+        self.visited.add(state := int(observations[0]))
         if state not in self.memory:
             self.memory[state] = list(self(observations))
         return self.memory[state]
 
 
 def _number(reward: Any) -> float:
-    return np.asarray(reward, dtype=float).item()
+    return float(reward if isinstance(reward, int | float) else np.asarray(reward).item())
 
 
 def _undecided(played: list[tuple[float, int]], best: float) -> bool:

@@ -1,6 +1,7 @@
 """The deterministic policy as a `torch.export` program."""
 
 import io
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +33,20 @@ def export_policy(policy: Policy, problem: Problem, rows: Tensor, path: Path) ->
     """Trace the policy on two of `rows`, and check it on all of them before writing."""
     program, codec = _Program(policy, problem), problem.observations
     example, name = codec.structure(rows[:2].clone()), type(policy).__name__
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     batch = torch.export.Dim("batch")
     for part in _leaves(example, codec.space):
         shapes[part] = {0: batch}
-    with torch.no_grad():
+    with torch.no_grad(), redirect_stderr(io.StringIO()):  # a failed trace prints its whole graph
         try:
             exported = torch.export.export(program, (example,), dynamic_shapes=shapes, strict=False)
             traced = exported.module()(codec.structure(rows))
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
-            raise InputError(f"torch.export cannot trace the policy {name}: {cause}") from error
+            raise InputError(
+                f"torch.export cannot trace the policy {name}. One that searches or branches on "
+                f"its input, as mpc's does, runs only through mbrl_il.load. ({cause})"
+            ) from error
         if not torch.allclose(traced.float(), program(codec.structure(rows)).float(), atol=1e-5):
             raise InputError(
                 f"The policy {name} acts differently once traced, so it is not exported."

@@ -5,9 +5,13 @@ reach the log. So after a kill at any moment, each file can be completed from th
 """
 
 import warnings
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+
+import gymnasium as gym
 
 from mbrl_il.core import Problem
 from mbrl_il.data import Transitions
@@ -16,13 +20,13 @@ from mbrl_il.runs import layout
 from mbrl_il.runs.agent import Agent
 from mbrl_il.runs.capture import Anchors, Capture
 from mbrl_il.runs.config import config_text
-from mbrl_il.runs.files import pack, unpack, write_atomically, writing
+from mbrl_il.runs.files import pack, unpack, write_atomically
 from mbrl_il.runs.journal import Journal
 from mbrl_il.runs.lock import locked
-from mbrl_il.runs.metrics import Row, as_lines, read_rows
+from mbrl_il.runs.metrics import Row, append_row, as_lines, read_rows
 from mbrl_il.runs.report import report
 from mbrl_il.runs.restore import Restore
-from mbrl_il.runs.saved_agent import save_agent
+from mbrl_il.runs.saved_agent import pack_agent
 from mbrl_il.runs.settings import Settings
 
 
@@ -42,6 +46,7 @@ class RunFolder:
     """Holds the folder's lock until `close`."""
 
     journal: Journal
+    _written: Future | None
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -49,16 +54,20 @@ class RunFolder:
         self._reported: set[str] = set()
         self._opened = ExitStack()
         self._opened.enter_context(locked(path))
+        self._writer, self._written = ThreadPoolExecutor(1), None
 
     def write_config(self, settings: Settings) -> None:
         write_atomically(self.path / layout.CONFIG, config_text(settings).encode())
 
-    def open_journal(self, problem: Problem, logs: Transitions | None) -> tuple[Transitions, int]:
+    def open_journal(
+        self, env: gym.Env, problem: Problem, logs: Transitions | None
+    ) -> tuple[Transitions, int]:
         """The stored rows, and how many came from logs. A new journal starts with `logs`."""
         journal = Journal(self.path / layout.TRANSITIONS, problem)
         if not journal.path.exists():
-            journal.create(logs)
+            journal.create(logs, env)
         stored = journal.read()
+        journal.require_env(env)
         journal.open()
         self._opened.callback(journal.close)
         self.journal = journal
@@ -66,15 +75,29 @@ class RunFolder:
 
     def save_agent(self, agent: Agent) -> None:
         if agent is not self._saved_agent:
-            self._report(save_agent(agent, self.path / layout.AGENT))
+            content, lost = pack_agent(agent)
+            self._later(write_atomically, self.path / layout.AGENT, content)
             self._saved_agent = agent
+            self._report(lost)
 
-    def save(self, progress: dict[str, Any], components: dict[str, Any], anchors: Anchors) -> None:
+    def save_round(
+        self, batch: Transitions, agent: Agent, progress: dict[str, Any], anchors: Anchors
+    ) -> None:
+        """Checkpoint the anchored components, which have just learned from `batch`."""
+        self.wait()
+        self.journal.settle(batch, progress["offsets"][-1])
+        self._later(self.journal.sync)
+        self.save_agent(agent)
         capture = Capture(anchors)
-        manifest = {"progress": progress, "components": capture.encode(components)}
+        manifest = {"progress": progress, "components": capture.encode(anchors.roots)}
         content, previous = pack(manifest, capture.chunks), self.path / layout.PREVIOUS_CHECKPOINT
-        write_atomically(self.path / layout.CHECKPOINT, content, previous=previous)
+        self._later(write_atomically, self.path / layout.CHECKPOINT, content, previous=previous)
         self._report(capture.lost)
+
+    def wait(self) -> None:
+        """Until all that was saved is on disk. It raises what went wrong in writing."""
+        if self._written:
+            self._written.result()
 
     def restore(self, anchors: Anchors, device: str) -> dict[str, Any] | None:
         """Fill the anchored components from the last good checkpoint, and return its progress."""
@@ -110,20 +133,31 @@ class RunFolder:
         return rows
 
     def log(self, row: Row) -> None:
-        path = self.path / layout.METRICS
-        with writing(path), path.open("ab") as file:
-            file.write(as_lines([row]))
+        self._later(append_row, self.path / layout.METRICS, row)
 
     def sum_up(self, rows: list[Row]) -> None:
         """Complete the log and write the report. A failure must not hide why the run ended."""
         try:
+            self.wait()
             write_atomically(self.path / layout.METRICS, as_lines(rows))
             report(self.path)
         except StorageError as error:
             warnings.warn(f"The report is not up to date. {error}", stacklevel=2)
 
     def close(self) -> None:
-        self._opened.close()
+        with self._opened:
+            self._writer.shutdown()
+
+    def _later(self, write: Callable, *args: Any, **kwargs: Any) -> None:
+        """Write in order while the next round runs: waiting for the disk is most of the cost."""
+        before = self._written
+
+        def in_turn() -> None:
+            if before:
+                before.result()  # a failure stops every later write
+            write(*args, **kwargs)
+
+        self._written = self._writer.submit(in_turn)
 
     def _report(self, lost: set[str]) -> None:
         for kind in sorted(lost - self._reported):

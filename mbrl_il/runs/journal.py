@@ -8,12 +8,14 @@ import json
 import os
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import torch
 
 from mbrl_il.core import Problem
 from mbrl_il.data import SCALAR_COLUMNS, Transitions
 from mbrl_il.errors import InputError, StorageError
+from mbrl_il.runs.environments import fingerprint
 from mbrl_il.runs.files import FORMAT, check_format, write_atomically, writing
 
 _FLOAT = np.dtype("<f4")
@@ -27,8 +29,9 @@ class Journal:
         self.columns = _columns(problem)
         self.row_size = len(self.columns) * _FLOAT.itemsize
 
-    def create(self, logs: Transitions | None) -> None:
+    def create(self, logs: Transitions | None, env: gym.Env) -> None:
         header = {"format": FORMAT, "columns": self.columns, "logged": len(logs or ())}
+        header["env"] = fingerprint(env)
         rows = _as_bytes(logs.to_matrix().numpy(force=True)) if logs else b""
         write_atomically(self.path, json.dumps(header).encode() + b"\n" + rows)
 
@@ -39,6 +42,7 @@ class Journal:
                 header = json.loads(file.readline())
                 self._start, numbers = file.tell(), np.fromfile(file, _FLOAT)
             version, columns, logged = header["format"], header["columns"], header["logged"]
+            self._env = header["env"]
         except (OSError, ValueError, LookupError) as error:
             raise StorageError(f"{self.path} is missing or damaged ({error}).") from None
         check_format(version, self.path)
@@ -48,6 +52,14 @@ class Journal:
         matrix = torch.from_numpy(numbers[: self._rows * len(columns)]).view(-1, len(columns))
         width = self.problem.observations.width
         return Transitions.from_matrix(matrix.to(self.problem.device), width), logged
+
+    def require_env(self, env: gym.Env) -> None:
+        """Refuse an env whose table differs from the one behind the rows that `read` gave."""
+        if fingerprint(env) != self._env:
+            raise InputError(
+                "The env's transition table is not the one that this run began with. An env that "
+                "draws its map at random must be given that map, or the same instance."
+            )
 
     def open(self) -> None:
         """Start to append after the rows that `read` gave, over any half-written one."""
@@ -67,6 +79,8 @@ class Journal:
         self._file.seek(self._start + (end - len(batch)) * self.row_size)
         self.append(batch.to_matrix().numpy(force=True))
         self._file.seek(position)
+
+    def sync(self) -> None:
         with writing(self.path):
             os.fsync(self._file.fileno())
 

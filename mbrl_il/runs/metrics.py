@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mbrl_il.errors import StorageError
+from mbrl_il.runs.files import writing
 
 Row = dict[str, Any]
 
@@ -20,6 +21,11 @@ def json_safe(row: Row) -> Row:
 
 def as_lines(rows: list[Row]) -> bytes:
     return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+
+
+def append_row(path: Path, row: Row) -> None:
+    with writing(path), path.open("ab") as file:
+        file.write(as_lines([row]))
 
 
 def read_rows(path: Path) -> list[Row]:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from mbrl_il.runs.agent import Agent
+from mbrl_il.runs.layout import AGENT
 from mbrl_il.runs.metrics import Row
-from mbrl_il.runs.saved_agent import save_agent
+from mbrl_il.runs.saved_agent import pack_agent
 
 _REGRET_KEYS = ("regret/instant", "regret/mean", "regret/bound", "certificate/regret")
 
@@ -60,7 +61,7 @@ class Mirror:
     def log_table(self, name: str, rows: Sequence[Row]) -> None:
         if self._run and rows:
             with self._guarded():
-                columns = list(rows[0])
+                columns: list = list(rows[0])
                 cells = [[row[column] for column in columns] for row in rows]
                 self._run.log({name: self._wandb.Table(columns=columns, data=cells)})
 
@@ -108,7 +109,7 @@ class Mirror:
         metadata = {"round": agent.round, "return": agent.score}
         artifact = self._wandb.Artifact(f"agent-{self.id}", "model", metadata=metadata)
         with tempfile.TemporaryDirectory() as scratch:
-            save_agent(agent, path := Path(scratch) / "agent.safetensors")
+            (path := Path(scratch) / AGENT).write_bytes(pack_agent(agent)[0])
             artifact.add_file(str(path))  # which copies it
             self._run.log_artifact(artifact)
 

@@ -20,7 +20,7 @@ from mbrl_il.runs import layout
 from mbrl_il.runs.agent import Agent
 from mbrl_il.runs.capture import Anchors
 from mbrl_il.runs.config import as_config, expanded, resumed_config
-from mbrl_il.runs.environments import fingerprint, make_env
+from mbrl_il.runs.environments import make_env
 from mbrl_il.runs.evaluation import Evaluator, can_copy
 from mbrl_il.runs.folder import RunFolder, refuse_used
 from mbrl_il.runs.metrics import Row, json_safe
@@ -43,6 +43,11 @@ class Run:
                 break
         run.agent
     """
+
+    settings: Settings
+    folder: RunFolder | None
+    _started: bool
+    _cleanup: ExitStack
 
     def __init__(self, env: Any = None, *, out: str | Path | None = None, **options: Any) -> None:
         settings = Settings.checked(expanded({"env": env}, options))
@@ -78,6 +83,8 @@ class Run:
             with self._cleanup, torch_threads(self.settings.threads):
                 self._cleanup.push(self._wind_up)
                 yield from self._rounds()
+                if self.folder:
+                    self.folder.wait()
         except (MbrlError, KeyboardInterrupt, SystemExit) as stop:
             self._hand_over(stop)
             raise
@@ -85,8 +92,7 @@ class Run:
     @contextmanager
     def _opening(self) -> Iterator[None]:
         """What is opened inside is closed on failure, or else when the run ends."""
-        self.folder: RunFolder | None = None
-        self._started = False
+        self.folder, self._started = None, False
         with ExitStack() as self._cleanup:
             yield
             opened = self._cleanup.pop_all()
@@ -136,10 +142,10 @@ class Run:
         folder, problem = self.folder, self.problem
         outside = {"problem": problem, "system": self.system, "env": self.env, "data": self.data}
         outside |= {"observations": problem.observations, "actions": problem.actions}
-        self._anchors, self._fingerprint = Anchors(self._components, outside), fingerprint(self.env)
+        self._anchors = Anchors(self._components, outside)
         if not resuming:
             folder.write_config(self.settings)
-        stored, self._logged = folder.open_journal(problem, self._logs)
+        stored, self._logged = folder.open_journal(self.env, problem, self._logs)
         self.system.steps = len(stored) - self._logged
         if self.system.steps > self.settings.steps:
             raise InputError(
@@ -153,15 +159,11 @@ class Run:
         if resuming:
             folder.write_config(self.settings)
         folder.save_agent(self.agent)
+        folder.wait()
         self.system.recorder = folder.journal.append
 
     def _take_up(self, progress: dict[str, Any], stored: Transitions) -> None:
         assert self.folder
-        if progress["env"] != self._fingerprint:
-            raise InputError(
-                "The env's transition table is not the one that this run began with. An env that "
-                "draws its map at random must be given that map, or the same instance."
-            )
         if len(stored) < progress["offsets"][-1]:
             raise StorageError(f"{self.folder.path / layout.TRANSITIONS} is truncated.")
         for start, end in pairwise(progress["offsets"]):
@@ -179,10 +181,18 @@ class Run:
         self._mirror.open(as_config(settings), self.folder.path if self.folder else None, self.rows)
         if self._head_start:
             self._train_seconds += self._head_start.train()
-        parts = self.collector, self.learner, self.planner, self.data
-        schedule = {"steps": settings.steps, "round_steps": self._round_steps}
+        rounds = run_rounds(
+            self.collector,
+            self.learner,
+            self.planner,
+            self.data,
+            steps=settings.steps,
+            round_steps=self._round_steps,
+            seed=settings.seed,
+            backlog=self._backlog(),
+        )
         eval_seconds = scores.seconds
-        for round in run_rounds(*parts, **schedule, seed=settings.seed, backlog=self._backlog()):
+        for round in rounds:
             round.seconds["collect"] -= scores.seconds - eval_seconds
             row, agent = self._row(round), self._agent(round.plan, round.model)
             certified = bool(row.get("certificate/met"))
@@ -239,11 +249,8 @@ class Run:
             "eval_steps": self._scores.evaluator.steps,
             "eval_last": self._scores.evaluator.last,
             "wandb_id": self._mirror.id,
-            "env": self._fingerprint,
         }
-        self.folder.journal.settle(round.batch, len(self.data))
-        self.folder.save_agent(self.agent)
-        self.folder.save(progress, self._components, self._anchors)
+        self.folder.save_round(round.batch, self.agent, progress, self._anchors)
         row["time/save_seconds"] = time.perf_counter() - start
 
     def _log(self, row: Row) -> None:

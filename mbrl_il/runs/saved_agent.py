@@ -10,7 +10,7 @@ from mbrl_il.policies import TablePolicy
 from mbrl_il.runs import layout
 from mbrl_il.runs.agent import Agent
 from mbrl_il.runs.capture import Capture
-from mbrl_il.runs.files import pack, unpack, write_atomically
+from mbrl_il.runs.files import pack, unpack
 from mbrl_il.runs.journal import Journal
 from mbrl_il.runs.metrics import read_rows
 from mbrl_il.runs.restore import Restore
@@ -18,8 +18,8 @@ from mbrl_il.runs.restore import Restore
 _MOST_TABULATED_PAIRS = 100_000
 
 
-def save_agent(agent: Agent, path: Path) -> set[str]:
-    """Write the agent without its data, and return the types that could not be saved."""
+def pack_agent(agent: Agent) -> tuple[bytes, set[str]]:
+    """The file of the agent without its data, and the types that could not be saved."""
     capture = Capture()
     manifest = {"round": agent.round, "score": agent.score}
     for part in ("problem", "policy", "value", "model"):
@@ -27,8 +27,7 @@ def save_agent(agent: Agent, path: Path) -> set[str]:
         if part == "problem":
             capture.lost.clear()  # a policy acts without the rules
     manifest["table"] = capture.encode(_as_table(agent))
-    write_atomically(path, pack(manifest, capture.chunks))
-    return capture.lost
+    return pack(manifest, capture.chunks), capture.lost
 
 
 def load(path: str | Path, *, device: str = "cpu") -> Agent:

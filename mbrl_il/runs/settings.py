@@ -90,8 +90,13 @@ class Settings:
             number = getattr(settings, name)
             if isinstance(number, int | float) and not number >= least:
                 raise InputError(f"{name} must be at least {least}, not {number}.")
-        if isinstance(name := settings.round_steps, str) and name not in ("table", "network"):
-            raise InputError(f"round_steps must be a number, 'table' or 'network', not {name!r}.")
+        if isinstance(schedule := settings.round_steps, str) and schedule not in (
+            "table",
+            "network",
+        ):
+            raise InputError(
+                f"round_steps must be a number, 'table' or 'network', not {schedule!r}."
+            )
         return settings
 
     def options(self) -> dict[str, Any]:

@@ -45,5 +45,6 @@ class Filmed(gym.Wrapper):
 
     def _with_frame(self, result: Any) -> Any:
         if self._episodes == 1:
-            self._writer.append_data(self.env.render())
+            frame: Any = self.env.render()
+            self._writer.append_data(frame)
         return result

@@ -8,7 +8,6 @@ from mbrl_il.runs import layout
 from mbrl_il.runs.files import write_atomically
 from mbrl_il.runs.report.comparison import comparison_page
 from mbrl_il.runs.report.record import Record
-from mbrl_il.runs.report.single import run_page
 
 
 def report(folders: str | Path | Sequence[str | Path], out: str | Path | None = None) -> Path:
@@ -22,7 +21,12 @@ def report(folders: str | Path | Sequence[str | Path], out: str | Path | None = 
     records = [Record.read(run) for run in runs.values()]
     if not records:
         raise InputError("Name at least one run folder.")
-    page = run_page(records[0]) if len(records) == 1 else comparison_page(records)
+    if len(records) == 1:
+        from mbrl_il.runs.report.single import run_page  # it runs the model, so it loads torch
+
+        page = run_page(records[0])
+    else:
+        page = comparison_page(records)
     path = Path(out) if out else (given[0] if len(given) == 1 else Path()) / layout.REPORT
     write_atomically(path, page.encode(errors="replace"))
     return path

@@ -1,5 +1,6 @@
 """Runs jobs on a Ray cluster. A run's files travel with its task, so no disk is shared."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Generator
@@ -28,10 +29,11 @@ def run_on_ray(
     skipped = [f"/{os.path.relpath(root)}", "/runs", "/wandb", ".venv", "venv", ".git"]
     runtime = {"working_dir": str(Path.cwd()), "excludes": skipped}
     try:
-        ray.init(address, runtime_env=runtime, log_to_driver=False, logging_level="error")
+        ray.init(address, runtime_env=runtime, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
         raise InputError(f"Cannot use the Ray cluster at {address}: {error}") from error
-    task, waiting, running = ray.remote(max_retries=_RETRIES)(_work), jobs[::-1], {}
+    task, waiting = ray.remote(max_retries=_RETRIES)(_work), jobs[::-1]
+    running: dict[ray.ObjectRef, Job] = {}
     try:
         while waiting or running:
             while waiting and len(running) < (workers or len(jobs)):

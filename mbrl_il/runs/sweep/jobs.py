@@ -39,7 +39,7 @@ class Job:
                 dropped = json.loads(marker.read_bytes()).keys() - options.keys()
                 options |= {name: getattr(Settings, name) for name in dropped}
             start = resume if (self.folder / layout.CONFIG).exists() else train
-            start(out=self.folder, progress=False, **options)  # type: ignore[operator]
+            start(out=self.folder, progress=False, **options)
             write_atomically(marker, self._description())
         except Exception as error:
             return str(error) if isinstance(error, MbrlError) else repr(error)

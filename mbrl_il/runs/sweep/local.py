@@ -1,6 +1,7 @@
 """Runs each job in a process of its own, so that a crash takes only that one."""
 
 import multiprocessing
+import os
 from collections.abc import Generator
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
@@ -16,7 +17,8 @@ def run_locally(
     workers = min(workers or cores, len(jobs))
     # Processes fork from a server that has imported torch, which saves each of them seconds.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mbrl_il.runs.training"])
+    context.set_forkserver_preload(["mbrl_il.runs.training", "mbrl_il.runs.report.single"])
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or each would start one for every core
     waiting = jobs[::-1]
     running: dict[Any, tuple[Job, Any]] = {}
     try:
@@ -27,9 +29,9 @@ def run_locally(
                 process.start()
                 reply.close()
                 running[answer] = job, process
-            for answer in wait(list(running)):
-                job, process = running.pop(answer)
-                yield job, _error(answer, process)
+            for ready in wait(list(running)):
+                job, process = running.pop(ready)
+                yield job, _error(ready, process)
     finally:
         for _, process in running.values():
             process.terminate()

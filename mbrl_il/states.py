@@ -71,7 +71,9 @@ class StateAccess:
 
     def __init__(self, env: gym.Env, *, besides: type | tuple[type, ...] = ()) -> None:
         stack = [layer for layer in layers(env) if not isinstance(layer, besides)]
-        self._clocks = [layer for layer in stack if isinstance(layer, wrappers.TimeLimit)]
+        self._clocks: list[Any] = [
+            layer for layer in stack if isinstance(layer, wrappers.TimeLimit)
+        ]
         own = [layer for layer in stack if isinstance(layer, Restorable | Settable)]
         inner = own[0] if own else stack[-1]
         self._state: Any = inner if own else _adapter(inner)

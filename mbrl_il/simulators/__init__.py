@@ -2,7 +2,7 @@
 
 from mbrl_il.simulators.actuators import ActionDelay, ActionNoise
 from mbrl_il.simulators.candidates import grid, perturbed
-from mbrl_il.simulators.rank import rank
+from mbrl_il.simulators.ranker import rank
 from mbrl_il.simulators.ranking import RankedSimulator, Ranking
 from mbrl_il.simulators.table_noise import with_transition_noise
 

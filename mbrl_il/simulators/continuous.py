@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 
 from mbrl_il.advantage import expected_return, observed_return, outcome_returns
@@ -21,15 +21,16 @@ from mbrl_il.randomness import Rng, categorical, integers, uniform
 from mbrl_il.simulators import uncertainty
 from mbrl_il.simulators.denoising import denoise
 from mbrl_il.simulators.env_model import EnvModel
-from mbrl_il.simulators.expert import follows, roll_out, start_observations
+from mbrl_il.simulators.expert import follows, roll_out, start_rows
 from mbrl_il.simulators.expert_value import effective_horizon, fit_value
 from mbrl_il.simulators.faults import Fault, by_region, largest
 from mbrl_il.simulators.uncertainty import Measured
 
 _SCORED_ROWS = 1200
 _DRAWS = 8  # from each pair, in a random simulator
-_IMAGINED_EPISODES, _SNAPPED_TO = 32, 8
+_IMAGINED_EPISODES, _SNAPPED_TO = 48, 4
 _SIGNED_STEPS = 600  # of the expert in each simulator, roughly
+_LONGEST_WALK = 2000
 _ROLLOUT_STEPS, _HELD_OUT, _FITTING_UPDATES = 5000, 10, 1000
 
 
@@ -50,8 +51,9 @@ class ContinuousScorer:
     def __init__(
         self, problem: Problem, rows: Transitions, expert: Policy, model: Model, rng: Rng
     ) -> None:
-        self.problem, self.model, self.starts = problem, model, start_observations(rows)
-        self.plan = Plan(expert, fit_value(problem, model, expert, rows.obs, rng))
+        self.problem, self.model, self.starts = problem, model, rows.obs[start_rows(rows)]
+        value = fit_value(problem, model, expert, rows.obs, rng)
+        self.plan, self.ignored = Plan(expert, value), value.ignored()
         order = torch.randperm(len(rows), generator=rng, device=rng.device)
         self.chosen = order[:_SCORED_ROWS].sort().values
         self.all_actions, self.follows, self.rows = rows.action, follows(rows), rows[self.chosen]
@@ -60,19 +62,23 @@ class ContinuousScorer:
         self.features = self._features(self.rows.obs, self.rows.action)
         self.observed = _numbers(observed_return(self.rows, self.plan.value, problem.gamma))
         explored = _numbers(self.rows.exploratory | ~self.rows.exploratory.any())
-        self.nu = (self._occupancy(rng) + explored / explored.sum()) / 2
+        replicates = range(1 + uncertainty.BLOCKS)
+        blocks = np.array([uncertainty.replicate_weights(len(rows), each) for each in replicates])
+        halves = blocks[:, self.chosen.cpu()] * np.array(
+            np.broadcast_arrays(self._occupancy(rows, blocks, rng), explored)
+        )
+        self.replicated_nu = (halves / halves.sum(-1, keepdims=True)).mean(0)
+        self.nu = self.replicated_nu[0]
 
     def ask(self, simulator: gym.Env | Model, rng: Rng) -> Answer:
         rows, usable, imitation, method = self.rows, np.ones(len(self.rows), bool), 0.0, "model"
         model = simulator if isinstance(simulator, Model) else EnvModel(simulator, self.problem)
-        if isinstance(model, EnvModel) and model.access.why_not_settable:
+        if isinstance(model, EnvModel) and not model.can_be_set(rng):
             (model, imitation), method = self._imitate(model.env, rng), "rollouts"
         if isinstance(model, EnvModel):
             method, model.draws = "paired", _DRAWS if model.is_random(rows, rng) else 1
             outcomes = model.predict(rows.obs, rows.action, rng, self._history(model.memory))
-            native = map(self.problem.observations.decode, rows.obs.numpy(force=True))
-            usable = np.array([model.access.determines_state(obs) for obs in native])
-            model.draws = 1
+            usable, model.draws = model.determined(rows.obs), 1
         else:
             outcomes = model.predict(rows.obs, rows.action, rng)
         returns = _numbers(outcome_returns(outcomes, self.plan.value, self.problem.gamma))
@@ -94,9 +100,7 @@ class ContinuousScorer:
         real = denoise(self.features, np.where(usable, self.observed, backups.mean(0)), backups)
         # A simulator's sampling noise cancels as far as it is part of the blend.
         shared = (real.mixture**2 * own).sum(0) + (1 - 2 * real.mixture) * own
-        horizon, replicates = 1 / (1 - self.problem.gamma), range(1 + uncertainty.BLOCKS)
-        weights = np.array([uncertainty.replicate_weights(len(usable), r) for r in replicates])
-        weights *= self.nu * usable
+        horizon, weights = 1 / (1 - self.problem.gamma), self.replicated_nu * usable
         weights *= horizon / weights.sum(1, keepdims=True)
         self._errors, measured = {}, []
         for answer, variance in zip(answers, shared.clip(min=0), strict=True):
@@ -140,43 +144,49 @@ class ContinuousScorer:
             ),
         }
 
-    def _occupancy(self, rng: Rng) -> np.ndarray:
-        """The expert's, imagined in the learned model, and moved to the nearest real pairs."""
-        problem, act = self.problem, self.plan.policy.act
-        starts = self.starts[integers(len(self.starts), (_IMAGINED_EPISODES,), rng)]
-        rollout = imagine(self.model, act, starts, effective_horizon(problem.gamma), rng)
-        discount = problem.gamma ** np.arange(len(rollout.reward))[:, None]
-        obs, mass = (
-            rollout.obs[:-1].flatten(0, 1),
-            (_numbers(rollout.alive()[:-1]) * discount).ravel(),
-        )
-        count = min(_SNAPPED_TO, len(self.rows))
-        nearest = KDTree(self.features).query(self._features(obs, act(obs)), count)[1]
-        return np.bincount(nearest.ravel(), mass.repeat(count), len(self.rows)) / (
-            count * mass.sum()
-        )
+    def _occupancy(self, rows: Transitions, blocks: np.ndarray, rng: Rng) -> np.ndarray:
+        """The expert's, imagined from the real starts and moved to the nearest scored pairs.
 
-    def _signed(self, model: Model, rng: Rng) -> float:
-        """H·E over the simulator's own occupancy of its backup less the learned real one."""
+        Each replicate has its own, since a few starts say little of the start distribution.
+        """
+        problem, act, n = self.problem, self.plan.policy.act, len(self.rows)
+        starts = start_rows(rows)
+        spaced = torch.arange(_IMAGINED_EPISODES, device=rng.device) * len(starts)
+        starts = starts[spaced // _IMAGINED_EPISODES]
+        rollout = imagine(self.model, act, rows.obs[starts], effective_horizon(problem.gamma), rng)
+        obs, discount = (
+            rollout.obs[:-1].flatten(0, 1),
+            problem.gamma ** np.arange(len(rollout.reward)),
+        )
+        # Not SciPy's KDTree, which crashes on repeated zeros while denormals are flushed.
+        distances = torch.cdist(self._features(obs, act(obs)), self.features)
+        nearest = distances.topk(_SNAPPED_TO, largest=False).indices.numpy(force=True)
+        mass = _numbers(rollout.alive()[:-1]) * discount[:, None]
+        weighted = ((mass * weights).repeat(_SNAPPED_TO) for weights in blocks[:, starts.cpu()])
+        return np.array([np.bincount(nearest.ravel(), each, n) for each in weighted])
+
+    def _signed(self, model: Any, rng: Rng) -> float:
+        """H·E over the simulator's own occupancy of r̂ + γV(s′) − V(s), which is r̂ − r + A."""
         gamma, memory = self.problem.gamma, getattr(model, "memory", 0)
         walks = max(math.ceil(_SIGNED_STEPS * (1 - gamma)), 4)
         obs = self.starts[integers(len(self.starts), (walks,), rng)]
         history = obs.new_full((walks, memory, self.problem.actions.width), math.nan)
         # Stratified geometric lengths: a share γᵗ of the walks reaches step t.
-        staying, visited = (torch.arange(walks, device=obs.device) + 0.5) / walks, []
-        while len(obs):
+        staying = (torch.arange(walks, device=obs.device) + 0.5) / walks
+        visited: list[tuple[Tensor, ...]] = []
+        while len(obs) and len(visited) < _LONGEST_WALK:
             action = self.plan.policy.act(obs)
             predict = partial(model.predict, history=history) if memory else model.predict
             outcomes = predict(obs, action, rng)
             drawn = torch.arange(len(obs), device=obs.device), categorical(outcomes.prob, rng)
             step = outcomes.next_obs[drawn], outcomes.reward[drawn], outcomes.continues[drawn]
-            visited.append((obs, action, *step))
+            visited.append((obs, *step))
             goes_on = (staying < gamma ** len(visited)) & (uniform((len(obs),), rng) < step[2])
             history = torch.cat([history, action[:, None]], 1)[goes_on, 1:]
             obs, staying = step[0][goes_on], staying[goes_on]
-        obs, action, next_obs, reward, continues = map(torch.cat, zip(*visited, strict=True))
-        simulated = _numbers(reward + gamma * continues * self.plan.value(next_obs))
-        return float((simulated - self._backup(self.model.predict(obs, action, rng))).sum() / walks)
+        obs, next_obs, reward, continues = map(torch.cat, zip(*visited, strict=True))
+        value = self.plan.value
+        return float((reward + gamma * continues * value(next_obs) - value(obs)).sum() / walks)
 
     def _imitate(self, env: gym.Env, rng: Rng) -> tuple[Model, float]:
         """A model fitted to the simulator's rollouts, and the score that its own error can add."""
@@ -210,9 +220,9 @@ class ContinuousScorer:
     def _backup(self, outcomes: Outcomes) -> np.ndarray:
         return _numbers(expected_return(outcomes, self.plan.value, self.problem.gamma))
 
-    def _features(self, obs: Tensor, action: Tensor) -> np.ndarray:
+    def _features(self, obs: Tensor, action: Tensor) -> Tensor:
         actions = Inputs(self.problem.actions).to(self.problem.device).fit_bounds()
-        return _numbers(torch.cat([self.inputs(obs), actions(action)], -1))
+        return torch.cat([self.inputs(obs), actions(action)], -1)
 
 
 def _numbers(tensor: Tensor) -> np.ndarray:

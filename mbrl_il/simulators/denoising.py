@@ -7,8 +7,8 @@ noisy difference favours simulators that predict the median. So the noise is fir
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from scipy.optimize import nnls
-from scipy.spatial import KDTree
 
 _FOLDS = 4
 _NEIGHBOURS = 32
@@ -30,7 +30,7 @@ class Denoised:
     quiet: bool
 
 
-def denoise(features: np.ndarray, observed: np.ndarray, backups: np.ndarray) -> Denoised:
+def denoise(features: torch.Tensor, observed: np.ndarray, backups: np.ndarray) -> Denoised:
     """The best blend of the simulators' `backups` [K, n], corrected by nearby rows' residuals."""
     n, errors = len(observed), observed - backups
     mixture, fold = np.empty(backups.shape), np.arange(n) % _FOLDS
@@ -38,10 +38,9 @@ def denoise(features: np.ndarray, observed: np.ndarray, backups: np.ndarray) -> 
         mixture[:, fold == held_out] = _blend(errors[:, fold != held_out])[:, None]
     residual = (mixture * errors).sum(0)
 
-    count = min(_NEIGHBOURS, n - 1)
-    nearest = KDTree(features).query(features, count + 1)[1]
-    others = np.argsort(nearest == np.arange(n)[:, None], axis=1, kind="stable")[:, :count]
-    means = residual[np.take_along_axis(nearest, others, 1)].cumsum(1) / np.arange(1, count + 1)
+    distances = torch.cdist(features, features).fill_diagonal_(torch.inf)
+    nearest = distances.topk(_NEIGHBOURS, largest=False).indices.numpy(force=True)
+    means = residual[nearest].cumsum(1) / np.arange(1, _NEIGHBOURS + 1)
     shrunk = means * (residual @ means / ((means**2).sum(0) + 1e-300)).clip(0, 1)
     left = residual[:, None] - shrunk
     left = left[:, (left**2).sum(0).argmin()]

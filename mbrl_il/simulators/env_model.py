@@ -12,9 +12,10 @@ from mbrl_il.data import Transitions
 from mbrl_il.errors import EnvError
 from mbrl_il.randomness import Rng, draw_seed
 from mbrl_il.simulators.actuators import ActionDelay
-from mbrl_il.states import StateAccess, layers
+from mbrl_il.states import StateAccess, is_bare, layers
+from mbrl_il.system import System
 
-_PROBED_ROWS = 100
+_PROBED_ROWS, _REPLAYED_STEPS = 100, 20
 
 
 class EnvModel(Model):
@@ -72,6 +73,38 @@ class EnvModel(Model):
         unknown = rows.action[:, None][:, :0]
         twice = [self.step(rows.obs, rows.action, rng, unknown).to_matrix() for _ in range(2)]
         return not torch.equal(*twice)
+
+    def determined(self, obs: Tensor) -> np.ndarray:
+        """Whether each observation holds all of the state: [B]."""
+        native = map(self.problem.observations.decode, obs.numpy(force=True))
+        return np.array([self.access.determines_state(each) for each in native])
+
+    def can_be_set(self, rng: Rng) -> bool:
+        """Whether setting an observation replays the env's own steps.
+
+        A wrapper may hold a state, or change observations, without saying so.
+        """
+        if self.access.why_not_settable or self.delays or is_bare(self.env):
+            return not self.access.why_not_settable
+        system, seed = System(self.env, self.problem), draw_seed(rng)
+        for step, action in enumerate(self.problem.actions.sample((_REPLAYED_STEPS,), rng)):
+            if system.obs is None:
+                system.reset(seed + step)
+            self.env.np_random = np.random.default_rng(step)
+            system.step(action)
+        played, replays = system.take(), []
+        self._seeded_by = rng
+        self.env.reset(seed=seed)
+        for step in [*reversed(range(_REPLAYED_STEPS))] * 2:
+            self.env.np_random = np.random.default_rng(step)
+            row = played[step : step + 1]
+            replays.append(self.step(row.obs, row.action, rng, row.action[:, None][:, :0]).next_obs)
+        first, second = (part.flip(0) for part in torch.cat(replays).chunk(2))
+        change = (played.next_obs - played.obs).abs().mean(0)
+        # Noise that no seed controls shows as a gap between the two replays.
+        counted = first.new_tensor(self.determined(played.obs))[:, None]
+        gap, noise = ((counted * (first - to).abs()).mean(0) for to in (played.next_obs, second))
+        return bool((gap <= 0.02 * change + 3 * noise + 1e-6 * played.obs.abs().mean(0)).all())
 
     def _recall(self, actions: list[Any]) -> None:
         for delay in self.delays:  # an inner delay has seen only what the outer ones passed on

@@ -68,10 +68,10 @@ def follows(rows: Transitions) -> Tensor:
     return torch.cat([linked.new_zeros(1), linked & ~(rows.terminated | rows.truncated)[:-1]])
 
 
-def start_observations(rows: Transitions) -> Tensor:
-    """Those that are marked as an episode's first, or else those that follow no row."""
+def start_rows(rows: Transitions) -> Tensor:
+    """The rows that are marked as an episode's first, or else those that follow no row."""
     marked = rows.step == 0
-    return rows.obs[marked if marked.any() else ~follows(rows)]
+    return (marked if marked.any() else ~follows(rows)).nonzero()[:, 0]
 
 
 def roll_out(env: gym.Env, problem: Problem, expert: Policy, n: int, rng: Rng) -> Transitions:

@@ -13,7 +13,7 @@ from mbrl_il.randomness import Rng, integers
 _STARTS, _KEPT_STEPS = 1024, 4
 _MAX_HORIZON = 300
 _MEMBERS, _UPDATES, _BATCH, _RATE = 2, 500, 128, 2e-2
-_SPARSITY, _DECAY = 3e-3, 0.05
+_SPARSITY, _DECAY, _IDLE_VARIANCE = 1e-2, 0.05, 0.015
 
 
 def effective_horizon(gamma: float) -> int:
@@ -36,6 +36,23 @@ class SparseValue(nn.Module):
         features = self.inputs(obs.reshape(-1, obs.shape[-1])).expand(_MEMBERS, -1, -1)
         return self.mean + self.scale * self.network(features).mean(0).reshape(obs.shape[:-1])
 
+    @torch.no_grad()
+    def drop_idle_inputs(self, features: Tensor) -> None:
+        """Ignore the inputs that together explain next to none of the value's variance."""
+        width, features = features.shape[1], features.expand(_MEMBERS, -1, -1)
+        whole, masks = self.network(features).mean(0), 1 - torch.eye(width, device=features.device)
+        effects = [
+            (self.network(features * mask).mean(0) - whole).square().mean() for mask in masks
+        ]
+        ascending, order = torch.stack(effects).sort()
+        idle = order[ascending.cumsum(0) < _IDLE_VARIANCE]
+        self.inputs.gain[idle] = self.inputs.offset[idle] = 0
+
+    def ignored(self) -> list[str]:
+        """The names of the continuous columns that have no effect."""
+        codec = self.inputs.codec
+        return [codec.names[c] for i, c in enumerate(codec.continuous) if not self.inputs.gain[i]]
+
 
 def fit_value(
     problem: Problem, model: Model, expert: Policy, real: Tensor, rng: Rng
@@ -43,7 +60,8 @@ def fit_value(
     """Regress the expert's imagined returns from the states `real`.
 
     A planner's critic keeps a slight slope along irrelevant dimensions, which a large error there
-    would turn into a large score. A group lasso on each input removes that slope.
+    would turn into a large score. A group lasso on each input shrinks that slope, and
+    inputs that stay idle are then dropped.
     """
     with torch.no_grad():
         starts = real[integers(len(real), (_STARTS,), rng)]
@@ -63,6 +81,9 @@ def fit_value(
     optimiser, first = Adam(value.parameters(), decay=_DECAY), value.network.layers()[0][0]
     with torch.enable_grad():
         for update in range(_UPDATES):
+            if update == _UPDATES // 2:
+                value.drop_idle_inputs(features[:_STARTS])
+                features = value.inputs(obs)
             rows = integers(len(obs), (_MEMBERS, _BATCH), rng)
             errors = value.network(features[rows]).squeeze(-1) - targets[rows]
             loss = (alive[rows] * errors.square()).mean()

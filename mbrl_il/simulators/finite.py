@@ -1,10 +1,12 @@
 """Scores on a finite problem, where repeated visits average out the real system's noise."""
 
+import copy
 from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
 import torch
+from scipy import sparse
 
 from mbrl_il.advantage import observed_return
 from mbrl_il.core import Model, Plan, Policy, Problem
@@ -14,7 +16,7 @@ from mbrl_il.policies import TableValue
 from mbrl_il.randomness import Rng
 from mbrl_il.simulators import uncertainty
 from mbrl_il.simulators.env_model import EnvModel
-from mbrl_il.simulators.expert import roll_out, start_observations
+from mbrl_il.simulators.expert import roll_out, start_rows
 from mbrl_il.simulators.faults import Fault, by_region, largest
 from mbrl_il.simulators.uncertainty import Measured
 from mbrl_il.tabular import FiniteMDP, NoTableError
@@ -27,10 +29,12 @@ class FiniteScorer:
     """Each replicate of the data has its own table, expert's value and ν, so that the intervals
     hold the uncertainty of all three."""
 
+    ignored = ()  # a table's value tells every state apart
+
     def __init__(self, problem: Problem, rows: Transitions, expert: Policy) -> None:
         self.problem, self.rows, self.expert = problem, rows, expert
         observations, pair = problem.observations, self._pair(rows)
-        starts = observations.index(start_observations(rows)).numpy(force=True)
+        starts = observations.index(rows.obs[start_rows(rows)]).numpy(force=True)
         self.start = np.bincount(starts, minlength=observations.count) / len(starts)
         choices = expert.probabilities(observations.all_rows(), problem.actions)
         self.policy = choices.numpy(force=True)
@@ -55,7 +59,6 @@ class FiniteScorer:
             np.array(part[::-1]) for part in zip(*replicates, strict=True)
         )
         self.plan = Plan(expert, TableValue(problem, rows.reward.new_tensor(self.values[0])))
-        self.best = self.real.solve(_TOLERANCE).optimal_return
         self.variance = self._variance_of_means(rows)[self.seen]
 
     def ask(self, simulator: gym.Env | Model, rng: Rng) -> tuple[FiniteMDP, np.ndarray, str]:
@@ -68,7 +71,7 @@ class FiniteScorer:
             return FiniteMDP.from_env(simulator, problem.gamma, start=self.start), exact, "table"
         except NoTableError:
             model = EnvModel(simulator, problem)
-        if model.access.why_not_settable or model.memory:
+        if model.memory or not model.can_be_set(rng):
             method, rows = (
                 "rollouts",
                 roll_out(simulator, problem, self.expert, _SIMULATED_STEPS, rng),
@@ -87,10 +90,10 @@ class FiniteScorer:
         deviation, variance, known = self._deviation(*answer[:2])
         errors, nu = uncertainty.absolute(deviation[0], variance), self.nu[0] * known
         obs, action = self._rows_of(self.seen)
-        names = [
-            f"obs = {', '.join(f'{n:.0f}' for n in s)} and action = {', '.join(f'{n:.0f}' for n in a)}"
-            for s, a in zip(obs.tolist(), action.tolist(), strict=True)
-        ]
+        shown = (
+            [", ".join(map(str, row)) for row in part.long().tolist()] for part in (obs, action)
+        )
+        names = [f"obs = {state} and action = {move}" for state, move in zip(*shown, strict=True)]
         return {
             "states": by_region(self.problem.observations, obs, nu, errors),
             "actions": by_region(self.problem.actions, action, nu, errors),
@@ -118,8 +121,20 @@ class FiniteScorer:
             prediction_error=float(np.sum(weights[0] * distance[self.seen]) / weights[0].sum()),
             method=method,
             coverage=float(coverage[0]),
-            regret=max(self.best - self.real.expected_return(table.solve(_TOLERANCE).policy), 0.0),
+            regret=self._regret(table),
         )
+
+    def _regret(self, table: FiniteMDP) -> float:
+        """Of the simulator's optimal policy, in its own table as corrected by the real data."""
+        real, corrected, seen = self.real, copy.copy(table), self.counts > 0
+        corrected.transitions = sparse.csr_array(
+            real.transitions * seen[:, None] + table.transitions * ~seen[:, None]
+        )
+        seen = seen.reshape(real.rewards.shape)
+        corrected.rewards = np.where(seen, real.rewards, table.rewards)
+        corrected.ends = np.where(seen, real.ends, table.ends)
+        achieved = corrected.expected_return(table.solve(_TOLERANCE).policy)
+        return max(round(corrected.solve(_TOLERANCE).optimal_return - achieved, 8), 0.0)
 
     def _deviation(self, table: FiniteMDP, noise: np.ndarray) -> tuple[np.ndarray, ...]:
         """For each pair seen: D [replicates, pairs], its variance, and whether it is known."""

@@ -23,8 +23,8 @@ class RankedSimulator:
         score: H·E_ν |D[V_real^expert]|, with `low` and `high` its 95% interval.
         signed: The paper's score, with its sign: above 0 where the simulator is optimistic.
         prediction_error: Plain one-step error, whether it matters or not.
-        regret: On a finite problem, what its optimal policy loses in the table learned from the
-            real data. An estimate, with no interval.
+        regret: On a finite problem, what its optimal policy loses once the real data replaces
+            its table, pair by pair. An estimate, with no interval.
         ties: The simulators that cannot be told apart from this one.
         method: "table", "paired", "model" or "rollouts"; "failed" with `error` if it broke.
         coverage: The share of ν on which it could be compared.
@@ -128,7 +128,11 @@ class Ranking(Sequence[RankedSimulator]):
         left.set_title("Blue: the best, and its ties")
         colours = [f"C{1 + list(self.faults).index(kind)}" for kind, _ in faults]
         right.barh(range(len(faults)), [100 * fault.share for _, fault in faults], color=colours)
-        right.set_yticks(range(len(faults)), [_short(f.where) for _, f in faults], parse_math=False)
+        right.set_yticks(
+            range(len(faults)),
+            [f.where if f.visits else f"predicting {f.where}" for _, f in faults],
+            parse_math=False,
+        )
         right.set(xlabel="% of its error", ylim=(max(len(faults), 1) - 0.5, -0.5))
         right.set_title("Where the best is most wrong" if faults else "No error found in the best")
         with writing(Path(path)):

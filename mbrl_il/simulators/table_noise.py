@@ -25,7 +25,7 @@ def with_transition_noise(mdp: FiniteMDP, epsilon: float, seed: int = 0) -> Fini
     first = np.random.default_rng(seed).integers(mdp.states, size=(len(pairs), 1))
     tried = (first + np.arange(_TRIED)) % mdp.states
     direct = mdp.transitions[pairs.repeat(_TRIED), tried.ravel()].reshape(tried.shape)
-    overlap = np.where(terminal[tried], mdp.ends.reshape(-1, 1), direct)
+    overlap: np.ndarray = np.where(terminal[tried], mdp.ends.reshape(-1, 1), direct)
     target, room = tried[pairs, overlap.argmin(1)], 2 * (1 - overlap.min(1))
     if (short := live & (room < epsilon - 1e-12)).any():
         state, action = divmod(int(short.argmax()), mdp.actions)

@@ -73,7 +73,7 @@ def rank(
     if real is None and (logs is None or steps):
         raise InputError("Without a real env, give logs and no steps.")
     with borrowed_globals(derive_rng(seed, 0, "env")):
-        env = _like(built) if real is None else make_env(real, options.pop("kwargs", None))
+        env: Any = _like(built) if real is None else make_env(real, options.pop("kwargs", None))
     problem = make_problem(settings, env)
     for name, simulator in built.items():
         with blaming(f"Simulator {name!r}"), borrowed_globals(derive_rng(seed, 0, "check")):
@@ -91,6 +91,8 @@ def rank(
         "round_steps": max(math.ceil(steps / rounds), 50),
     }
     if expert is not None:
+        if settings.planner is not None:
+            raise InputError("Give an expert, or a planner to learn one with, but not both.")
         chosen["planner"] = partial(BroughtPolicy, expert=expert)
     if isinstance(real, str):  # by its name, so that the run's config can make it again
         env.close()
@@ -98,13 +100,20 @@ def rank(
     agent = train(
         env, steps=steps, seed=seed, logs=logs, out=out, progress=progress, **chosen | options
     )
+    steps = agent.metrics[-1]["real_steps"]
     if len(agent.data) < MIN_ROWS:
         raise InputError(f"Ranking needs at least {MIN_ROWS} real steps, not {len(agent.data)}.")
 
     if out is not None and steps:
         write_transitions(Path(out, "real.csv"), agent.data.all(), problem)
-    with torch_threads(settings.threads), torch.no_grad():
-        ranking = _score(agent, built, seed, steps, progress)
+    try:
+        with torch_threads(settings.threads), torch.no_grad():
+            ranking = _score(agent, built, seed, steps, progress)
+    except BaseException as stop:
+        stop.agent = agent  # type: ignore[attr-defined]
+        kept = Path(out, "real.csv") if out and steps else "this exception's `agent.data`"
+        stop.add_note(f"The real data is kept in {kept}. Rank again with it as the logs.")
+        raise
     if out is not None:
         ranking.save(out)
     table_rows = [asdict(row) | {"ties": ", ".join(row.ties)} for row in ranking]
@@ -147,6 +156,11 @@ def _score(
         for row in ranked
         if row.coverage < _LOW_COVERAGE
     ]
+    if scorer.ignored:
+        notes.append(
+            f"The expert's value hardly depends on {', '.join(scorer.ignored)}, so errors there "
+            "count for nothing."
+        )
     best = ranked[0]
     faults = scorer.faults(answers[best.name]) if best.score > measured[best.name].rounding else {}
     expert = replace(agent, value=scorer.plan.value)

@@ -1,0 +1,1 @@
+"""mbrl-il and its peers side by side, under one protocol."""

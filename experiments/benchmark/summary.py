@@ -1,0 +1,74 @@
+"""The table and the learning curves of a benchmark."""
+
+import math
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from experiments.benchmark.race import TASKS
+
+OURS, KEPT = "mbrl-il", "kept"
+Results = dict[str, dict[str, list[dict[str, Any]]]]  # task, method, seed
+_COLOURS = {OURS: "C3", "PPO": "C0", "DQN": "C2", "SAC": "C1", "CrossQ": "C4", "MBPO": "C5"}
+
+
+def table(results: Results) -> str:
+    """Medians, misses included. Where the median run missed, `>` marks where it was stopped."""
+    lines = [
+        "| Task, mark | Method | Solved | Real steps | Seconds | × our time | Best return | MB |",
+        "|---|---|---|---|---|---|---|---|",
+    ]
+    for task, methods in results.items():
+        label = f"{task}, {TASKS[task].mark:g}"
+        for method, runs in methods.items():
+            solved = f"{sum(run['solved'] for run in runs)}/{len(runs)}"
+            above, steps, seconds = _at_the_mark(runs)
+            best = median(max(point[2] for point in run["curve"]) for run in runs)
+            ratio = (
+                f"{above}{seconds / _at_the_mark(methods[OURS])[2]:.1f}" if OURS in methods else ""
+            )
+            if method == KEPT:
+                method, above, ratio = f"{OURS}, run to the end", "", ""
+            cells = [label, method, solved, f"{above}{steps:,.0f}", f"{above}{seconds:.1f}", ratio]
+            cells += [f"{best:,.4g}", f"{max(run['megabytes'] for run in runs):.0f}"]
+            lines.append(f"| {' | '.join(cells)} |")
+            label = ""
+    return "\n".join(lines)
+
+
+def _at_the_mark(runs: list[dict[str, Any]]) -> tuple[str, float, float]:
+    steps, seconds = (
+        median(run["curve"][-1][i] if run["solved"] else math.inf for run in runs) for i in (0, 1)
+    )
+    if steps < math.inf:
+        return "", steps, seconds
+    return "> ", *(median(run["curve"][-1][i] for run in runs) for i in (0, 1))  # type: ignore[return-value]
+
+
+def plot(results: Results, path: Path) -> None:
+    """The median and the quartiles of the return. A run keeps its last score once it stops."""
+    figure = Figure(figsize=(3.3 * len(results), 5.4), layout="constrained")
+    panels = figure.subplots(2, len(results), squeeze=False, sharey="col")
+    legend = {}
+    for column, (task, methods) in zip(panels.T, results.items(), strict=True):
+        column[0].set_title(task)
+        for axis, (panel, label) in enumerate(zip(column, ("real steps", "seconds"), strict=True)):
+            panel.axhline(TASKS[task].mark, color="grey", linestyle=":")
+            panel.set(xscale="log", xlabel=label)
+            panel.spines[["top", "right"]].set_visible(False)
+            for method in methods.keys() & _COLOURS.keys():
+                curves = [np.array(run["curve"]) for run in methods[method]]
+                end = max(curve[-1, axis] for curve in curves)
+                grid = np.geomspace(min(curve[0, axis] for curve in curves), end, 100)
+                scores = [np.interp(grid, curve[:, axis], curve[:, 2]) for curve in curves]
+                low, middle, high = np.percentile(scores, [25, 50, 75], axis=0)
+                (legend[method],) = panel.plot(grid, middle, color=_COLOURS[method])
+                panel.fill_between(grid, low, high, color=_COLOURS[method], alpha=0.15, linewidth=0)
+    for panel in panels[:, 0]:
+        panel.set_ylabel("return")
+    names = [name for name in _COLOURS if name in legend]
+    figure.legend([legend[n] for n in names], names, loc="outside lower center", ncols=len(names))
+    figure.savefig(path, dpi=110)

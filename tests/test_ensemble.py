@@ -1,0 +1,124 @@
+"""What the ensemble learns, against dynamics that are known in closed form."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
+
+import mbrl_il
+from mbrl_il.core import Model, Outcomes, Problem
+from mbrl_il.data import Dataset, Transitions
+from mbrl_il.divergence import check_model
+from mbrl_il.errors import ModelError
+from mbrl_il.learners.leader import FollowTheLeader
+from mbrl_il.networks import Adam
+from mbrl_il.policies import ZeroValue
+from mbrl_il.randomness import borrowed_globals, derive_rng, normal, uniform
+
+PLANE, PUSH = spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(-1, 1, (1,))
+
+
+def fitted(problem, obs, action, reward, next_obs, terminated=None, updates=300):
+    ones, rng = torch.ones(len(obs)), derive_rng(0)
+    terminated = ones == 0 if terminated is None else terminated
+    with borrowed_globals(rng):
+        learner = FollowTheLeader(problem, updates=updates)
+    data = Dataset(Transitions(obs, action, reward, next_obs, terminated, ones))
+    learner.update(data, ZeroValue(), rng)
+    return learner.model()
+
+
+def draws(model, obs, action):
+    rows = (torch.tensor([row]).expand(4000, -1) for row in (obs, action))
+    return model.sample(*rows, derive_rng(1))
+
+
+def test_the_mean_the_noise_and_a_rare_termination_are_learned():
+    rng = derive_rng(0)
+    obs, action = normal((4000, 2), rng), 2 * uniform((4000, 1), rng) - 1
+    next_obs = 0.5 * obs + action + torch.tensor([0.0, 0.3]) * normal((4000, 2), rng)
+    ended = uniform((4000,), rng) < 0.05
+    model = fitted(Problem(PLANE, PUSH), obs, action, obs[:, 0] ** 2, next_obs, ended, 1000)
+    step = draws(model, [1.0, -1.0], [0.2])
+    assert step.next_obs.mean(0).tolist() == pytest.approx([0.7, -0.3], abs=0.05)
+    assert step.next_obs.std(0).tolist() == pytest.approx([0, 0.3], abs=0.05)
+    assert step.reward.mean().item() == pytest.approx(1, abs=0.1)
+    assert step.continues.mean().item() == pytest.approx(0.95, abs=0.02)
+    near, far = model.disagreement(torch.tensor([[0.0, 0.0], [9.0, 9.0]]), torch.zeros(2, 1))
+    assert far > 5 * near
+
+
+def test_a_discrete_column_gets_its_probabilities():
+    rng, space = derive_rng(0), spaces.Tuple([spaces.Discrete(2, start=5), PUSH])
+    obs = torch.column_stack([torch.full((3000,), 5.0), uniform((3000,), rng)])
+    next_obs = torch.column_stack([5.0 + (uniform((3000,), rng) < 0.25), obs[:, 1]])
+    model = fitted(Problem(space, PUSH), obs, 0 * obs[:, :1], obs[:, 1], next_obs)
+    drawn = draws(model, [5.0, 0.5], [0.0]).next_obs[:, 0]
+    assert set(drawn.tolist()) == {5, 6}
+    assert drawn.mean().item() == pytest.approx(5.25, abs=0.04)
+
+
+def test_a_column_that_never_changed_gives_bounded_predictions_when_it_does():
+    obs = normal((100, 2), derive_rng(0)) * torch.tensor([1.0, 0.0]) + 3
+    model = fitted(Problem(PLANE, PUSH), obs, 0 * obs[:, :1], 0 * obs[:, 0], obs, updates=20)
+    step = draws(model, [3.0, 1e9], [0.0])
+    assert step.next_obs.abs().max() < 10
+    assert (step.reward == 0).all()
+
+
+def test_given_rules_replace_the_learned_ones_and_may_use_numpy():
+    problem = Problem(
+        PLANE,
+        PUSH,
+        reward=lambda s, a, after: np.asarray(s)[:, 0] + 10 * np.asarray(a)[:, 0],
+        terminated=lambda s, a, after: s[:, 1] > 0,
+    )
+    obs = normal((50, 2), derive_rng(0))
+    model = fitted(problem, obs, 0 * obs[:, :1], 0 * obs[:, 0], obs, updates=2)
+    outcomes = model.predict(
+        torch.tensor([[1.0, 1.0], [2.0, -1.0]]), torch.ones(2, 1), derive_rng(0)
+    )
+    assert outcomes.reward.tolist() == [[11] * 4, [12] * 4]
+    assert outcomes.continues.tolist() == [[0] * 4, [1] * 4]
+
+
+def test_imagined_episodes_of_an_unnamed_cart_pole_end_near_the_true_limit():
+    env = CartPoleEnv()
+    options = {
+        "explore_share": 1.0,
+        "explorer": "uniform",
+        "planner": {"init_args": {"iterations": 1}},
+    }
+    model = mbrl_il.train(env, steps=600, eval_episodes=0, track_regret=False, **options).model
+    # The pole falls at 0.2095 radians, and turns by 0.02 in a step at this speed.
+    for angle, goes_on in [(0.14, True), (0.205, False), (-0.14, True), (-0.205, False)]:
+        step = draws(
+            model, [0.0, -0.5 * float(np.sign(angle)), angle, float(np.sign(angle))], [0.0]
+        )
+        assert (step.continues.mean() > 0.5) == goes_on
+
+
+@pytest.mark.parametrize(("factor", "message"), [(10.0, "diverges"), (np.nan, "NaN")])
+def test_a_model_that_blows_up_is_named(factor, message):
+    class Scaling(Model):
+        def predict(self, obs, action, rng):
+            ones = torch.ones(len(obs), 1)
+            return Outcomes(ones, factor * obs[:, None], ones, ones)
+
+    obs, ones = torch.ones(3, 2), torch.ones(3)
+    data = Dataset(Transitions(obs, obs[:, :1], ones, obs, ones == 0, ones))
+    with pytest.raises(ModelError, match=f"Scaling.*{message}"):
+        check_model(Scaling(), data, Problem(PLANE, PUSH), derive_rng(0))
+
+
+def test_our_adam_follows_torchs():
+    ours, theirs = (torch.tensor([1.0, -2.0], requires_grad=True) for _ in range(2))
+    optimiser = Adam([ours], decay=0.1)
+    oracle = torch.optim.AdamW([theirs], lr=0.05, betas=(0.9, 0.99), weight_decay=0.1)
+    for _ in range(20):
+        optimiser.minimise(ours.pow(4).sum(), 0.05)
+        oracle.zero_grad()
+        theirs.pow(4).sum().backward()
+        oracle.step()
+    assert torch.allclose(ours, theirs, atol=1e-5)

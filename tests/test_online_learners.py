@@ -141,7 +141,9 @@ def test_the_newest_rows_are_all_seen_when_the_data_outgrows_the_pool(monkeypatc
     )
     data = Dataset(rows[:25], rows[25:])
     asked = oracle.Oracle(Constant(LINE), Likelihood(LINE), data, [ZeroValue()], derive_rng(0))
-    assert [batch.reward.tolist() for batch in asked.newest(2)] == [[25, 26], [27, 28], [29]]
+    batches = [batch.reward.tolist() for batch in asked.newest(2)]
+    assert list(map(len, batches)) == [2, 2, 1]
+    assert sorted(sum(batches, [])) == [25, 26, 27, 28, 29]
     assert len(asked.sample(200).reward.unique()) <= 8
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from mbrl_il.core import Loss, Metrics, Problem
 from mbrl_il.learners.oracle import Oracle, OracleLearner, require_positive
+from mbrl_il.models.simplex import only_distributions
 from mbrl_il.models.trainable import TrainableModel
 
 
@@ -17,7 +18,7 @@ class OnlineGradientDescent(OracleLearner):
         model: By default a `FullTable` on a small finite problem, and otherwise an `Ensemble`.
         loss: By default the likelihood plus the advantage surrogate, with equal weights.
         batch_size: Rows a step. With None, a round is one step, as in the paper.
-        rate: The size of the first step.
+        rate: The size of the first step. By default 0.1 for a table or a mixture, else 0.02.
         radius: How far each parameter may move from where it began.
         per_coordinate: Sum the squares for each parameter apart, which suits rare table rows.
     """
@@ -31,13 +32,14 @@ class OnlineGradientDescent(OracleLearner):
         model: TrainableModel | None = None,
         loss: Loss | None = None,
         batch_size: int | None = 2,
-        rate: float = 0.1,
+        rate: float | None = None,
         radius: float = 10.0,
         per_coordinate: bool = True,
     ) -> None:
         super().__init__(problem, model=model, loss=loss)
         require_positive(batch_size=batch_size, rate=rate, radius=radius)
-        self.batch_size, self.rate, self.radius = batch_size, rate, radius
+        self.batch_size, self.radius = batch_size, radius
+        self.rate = rate or (0.1 if only_distributions(self.network) else 0.02)
         self.per_coordinate = per_coordinate
         self.centres = [tensor.detach().clone() for tensor in self.parameters]
         self.norms = [torch.zeros_like(tensor) for tensor in self.centres]

@@ -9,7 +9,7 @@ from mbrl_il.core import Loss, Metrics, Problem
 from mbrl_il.errors import InputError
 from mbrl_il.learners.oracle import Oracle, OracleLearner, require_positive
 from mbrl_il.models.learned_table import FullTable
-from mbrl_il.models.simplex import LOGIT_GAIN, Simplex
+from mbrl_il.models.simplex import LOGIT_GAIN, only_distributions
 from mbrl_il.models.trainable import TrainableModel
 
 _LOWEST_LOGIT = -20.0  # so that every choice keeps a gradient, and can come back
@@ -42,10 +42,7 @@ class ExponentiatedGradient(OracleLearner):
     ) -> None:
         super().__init__(problem, model=FullTable(problem) if model is None else model, loss=loss)
         require_positive(batch_size=batch_size, rate=rate)
-        simplices = {
-            id(part.weight) for part in self.network.modules() if isinstance(part, Simplex)
-        }
-        if not simplices.issuperset(map(id, self.parameters)):
+        if not only_distributions(self.network):
             raise InputError(
                 f"Exponentiated gradient moves probabilities, but {type(self.network).__name__} "
                 "has other parameters. Use the model 'table', 'low-rank' or 'mixture', or the "

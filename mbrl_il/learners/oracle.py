@@ -54,9 +54,13 @@ class Oracle:
         return self.rows[integers(self.pooled, (n,), self.rng)]
 
     def newest(self, size: int | None = None) -> list[Transitions]:
-        """The latest round's rows in order, in batches of `size` or all in one."""
-        end, size = len(self.rows), size or self.fresh
-        return [self.rows[first : first + size] for first in range(end - self.fresh, end, size)]
+        """The latest round's rows, in batches of `size` or all in one.
+
+        They are shuffled, since successive steps are alike and would pull a model one way.
+        """
+        order = torch.randperm(self.fresh, generator=self.rng, device=self.rng.device)
+        rows, size = self.rows[order - self.fresh], size or self.fresh
+        return [rows[first : first + size] for first in range(0, self.fresh, size)]
 
     def one_pass(
         self, size: int | None, parameters: list[Tensor], step: Callable[[list[Tensor]], None]

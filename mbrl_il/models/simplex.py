@@ -16,3 +16,9 @@ class Simplex(nn.Module):
 
     def forward(self, rows: Tensor | slice = slice(None)) -> Tensor:
         return (LOGIT_GAIN * self.weight[rows]).softmax(-1)
+
+
+def only_distributions(model: nn.Module) -> bool:
+    """Whether every parameter that trains is in a `Simplex`."""
+    ours = {id(part.weight) for part in model.modules() if isinstance(part, Simplex)}
+    return all(id(tensor) in ours for tensor in model.parameters() if tensor.requires_grad)

@@ -88,8 +88,8 @@ def test_the_best_round_is_returned_and_a_tie_goes_to_the_later():
     agent = mbrl_il.train(Chain, steps=80, round_steps=20, planner=planner)
     assert agent.round == 3 and agent.predict(10)[0] == 0
     # Identical episodes end an evaluation, noise prolongs it, and the same policy is not replayed.
-    assert [row["eval/episodes"] for row in agent.metrics] == [10, 320, 320, 10]
-    assert [row["eval_steps"] for row in agent.metrics] == [100, 3300, 3300, 3400]
+    assert [row["eval/episodes"] for row in agent.metrics] == [40, 320, 320, 10]
+    assert [row["eval_steps"] for row in agent.metrics] == [400, 3600, 3600, 3700]
 
 
 def test_episodes_that_never_end_are_capped():

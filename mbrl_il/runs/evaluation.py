@@ -15,6 +15,7 @@ from mbrl_il.randomness import borrowed_globals, derive_rng
 
 FIRST_SEED = 10_000
 _FIRST_EPISODES, _MOST_EPISODES, _MOST_FINITE_EPISODES = 10, 20, 320
+_IDENTICAL_EPISODES = 40
 _MOST_COPIES = 20
 _STANDARD_ERRORS = 2
 
@@ -147,7 +148,9 @@ def _number(reward: Any) -> float:
 
 
 def _undecided(played: list[tuple[float, int]], best: float) -> bool:
-    """Whether the episodes differ from each other, and their mean could reach `best`."""
+    """Whether more episodes could change how their mean compares with `best`."""
     returns = np.array(played)[:, 0]
+    if len(set(played)) == 1:  # no noise, or luck, which must not make a new best
+        return returns[0] > best and len(played) < _IDENTICAL_EPISODES
     error = returns.std(ddof=1) / math.sqrt(len(returns))
-    return len(set(played)) > 1 and returns.mean() + _STANDARD_ERRORS * error >= best
+    return returns.mean() + _STANDARD_ERRORS * error >= best

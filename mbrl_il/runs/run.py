@@ -85,7 +85,7 @@ class Run:
                 yield from self._rounds()
                 if self.folder:
                     self.folder.wait()
-        except (MbrlError, KeyboardInterrupt, SystemExit) as stop:
+        except (Exception, KeyboardInterrupt, SystemExit) as stop:
             self._hand_over(stop)
             raise
 

@@ -11,7 +11,7 @@ from mbrl_il.runs.report.page import COLOURS, Html, number, tag
 
 _WIDTH, _HEIGHT = 500, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 480, 10, 208
-_MOST_POINTS, _MOST_MARKERS, _MOST_DECADES = 400, 40, 7
+_MOST_POINTS, _MOST_MARKERS, _MOST_DECADES = 400, 40, 9
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,10 @@ def line_chart(
     if log:
         y_ticks, y = _log_axis(heights)
     else:  # a very wide early interval must not flatten the lines
-        room = np.ptp(heights) / 2 or np.inf
-        edges = edges[np.isfinite(edges)].clip(heights.min() - room, heights.max() + room)
-        y_ticks, y = _axis(np.concatenate([heights, edges]), _BOTTOM, _TOP)
+        edges = np.concatenate([heights, edges[np.isfinite(edges)]])
+        room = max(np.ptp(heights) / 2, np.ptp(np.percentile(edges, [25, 75])))
+        edges = edges.clip(heights.min() - room, heights.max() + room)
+        y_ticks, y = _axis(edges, _BOTTOM, _TOP)
     parts = [
         f'<path class="grid" d="M{_LEFT} {y(tick):.1f}H{_RIGHT}"/>'
         f'<text x="{_LEFT - 8}" y="{y(tick) + 4:.1f}" text-anchor="end">{number(tick, 6)}</text>'

@@ -73,7 +73,7 @@ def default_names(problem: "Problem", steps: int) -> dict[str, str]:
 def round_schedule(table: bool) -> Callable[[int], int]:
     """Rounds grow with the data, because the model changes less with each new step."""
     if table:
-        return lambda steps: 50 * max(1, steps // 2000)
+        return lambda steps: 50 * max(1, steps // 5000)
     return lambda steps: min(50 * max(1, steps // 400), 1000)
 
 

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -8,11 +10,11 @@ from gymnasium.envs.toy_text import FrozenLakeEnv
 from gymnasium.spaces import Discrete
 from gymnasium.utils.env_checker import check_env
 from pytest import approx
-from quantecon.markov import DiscreteDP
 from scipy import sparse
 from stable_baselines3.common.monitor import Monitor
 
 from envs.generated import lake, random_mdp
+from experiments.solver import quantecon
 from mbrl_il import FiniteMDP
 from mbrl_il.cli import main
 from mbrl_il.errors import InputError
@@ -27,12 +29,7 @@ OPTIMAL = {
 
 
 def oracle(mdp):
-    """QuantEcon's optimal values. It needs the absorbing state spelt out."""
-    ending = sparse.csr_array(mdp.ends.reshape(-1, 1))
-    rows = sparse.block_array([[mdp.transitions, ending], [None, sparse.eye_array(1)]])
-    pairs = np.divmod(np.arange(mdp.rewards.size + 1), mdp.actions)
-    problem = DiscreteDP(np.append(mdp.rewards, 0), sparse.csr_matrix(rows), mdp.gamma, *pairs)
-    return problem.solve("mpi", epsilon=1e-9, max_iter=10**6).v[:-1]
+    return quantecon(mdp, tolerance=1e-9)()
 
 
 @pytest.mark.parametrize("env_id", OPTIMAL)
@@ -65,6 +62,24 @@ def test_a_large_lake_is_sparse_and_solved():
     solution = mdp.solve()
     assert solution.values == approx(oracle(mdp), abs=1e-6, rel=0)
     assert mdp.expected_return(solution.policy) == approx(solution.optimal_return, abs=1e-6)
+
+
+def test_a_long_corridor_on_which_over_relaxation_overflows():
+    states = np.arange(30_000)
+    moves = np.stack([(states - 1).clip(0), (states + 1).clip(max=states[-1])], axis=1).ravel()
+    transitions = sparse.csr_array((np.ones(60_000), moves, np.arange(60_001)))
+    rewards = np.zeros((30_000, 2))
+    rewards[-1, 1] = 1
+    solution = FiniteMDP(transitions, rewards, gamma=0.9999).solve()
+    assert solution.values == approx(0.9999 ** states[::-1] / 0.0001, abs=1e-6, rel=0)
+
+
+def test_small_problems_load_neither_torch_nor_numba():
+    code = (
+        "import sys, mbrl_il; mbrl_il.FiniteMDP.from_env('Taxi-v4').solve();"
+        "sys.exit('torch' in sys.modules or 'numba' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("states", [5, 300, 20_000])

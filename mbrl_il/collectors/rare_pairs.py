@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy import sparse
 
 from mbrl_il.core import Explorer, Model, Plan, Policy, Problem
 from mbrl_il.data import Dataset
@@ -9,23 +10,35 @@ from mbrl_il.errors import InputError
 from mbrl_il.policies import TablePolicy, UniformPolicy
 from mbrl_il.randomness import Rng
 from mbrl_il.tabular import FiniteMDP
+from mbrl_il.tabular.solver import Solver, greedy
 from mbrl_il.tabular.tabulate import require_table
+
+_DISCOUNT = 0.99  # the explorer's own: a short-sighted task still needs far states explored
+_PRIOR_VISITS = 2.0
+_LEAST_RANDOMNESS = 0.01
+_LEAST_STAKE = 0.05
 
 
 class RarePairs(Explorer):
-    """Heads for the state-action pairs that the data holds least often.
+    """Takes the path in the model that is most likely to end in a surprise.
+
+    An untried pair is sure to surprise. One tried n times does with probability ρ (2 / (n + 2))²,
+    where ρ is the share of repeated pairs that have shown several outcomes. So a deterministic
+    system is swept once, and in a random one even a pair that looked fatal is tried again. The
+    more random the system, the more a surprise is weighted by the value of its state.
 
     Args:
         noise: The probability of a uniform action. Above 0, every reachable pair can be visited,
             so the coverage c of Theorem C.1 is finite.
     """
 
-    def __init__(self, problem: Problem, *, noise: float = 0.1) -> None:
+    def __init__(self, problem: Problem, *, noise: float = 0.05) -> None:
         require_table(problem, "The explorer RarePairs")
         if not 0 < noise <= 1:
             raise InputError(f"noise must be above 0 and at most 1, not {noise}.")
         self.problem, self.noise, self.counted = problem, noise, 0
         self.visits = np.zeros((problem.observations.count, problem.actions.count))
+        self.values = np.zeros(problem.observations.count)
 
     def policy(self, plan: Plan, model: Model, data: Dataset, rng: Rng) -> Policy:
         problem = self.problem
@@ -34,9 +47,22 @@ class RarePairs(Explorer):
         new, self.counted = data.all()[self.counted :], len(data)
         pairs = problem.observations.index(new.obs), problem.actions.index(new.action)
         np.add.at(self.visits, tuple(index.numpy(force=True) for index in pairs), 1)
-        mdp = FiniteMDP.from_model(model, problem)
-        mdp.rewards = np.where(self.visits > 0, 1 / np.sqrt(self.visits + 1), mdp.horizon)
-        q = mdp.backup(mdp.solve(1e-3).values)
-        best = q == q.max(1, keepdims=True)
-        table = (1 - self.noise) * best / best.sum(1, keepdims=True) + self.noise / mdp.actions
+        worth = plan.value(problem.observations.all_rows()).numpy(force=True)
+        best = greedy(self._prospects(FiniteMDP.from_model(model, problem), worth))
+        table = (1 - self.noise) * best + self.noise / problem.actions.count
         return TablePolicy(problem, torch.tensor(table, dtype=torch.float32, device=problem.device))
+
+    def _prospects(self, mdp: FiniteMDP, worth: np.ndarray) -> np.ndarray:
+        """The discounted, weighted chance of a surprise after each pair: [S, A]."""
+        visits = self.visits
+        several = np.diff(mdp.outcomes.offsets)[visits.ravel() > 1] > 1
+        randomness = max(several.sum() / max(len(several), 1), _LEAST_RANDOMNESS)
+        fading = (_PRIOR_VISITS / (visits + _PRIOR_VISITS)) ** 2
+        surprise = np.where(visits > 0, randomness * fading, 1)
+        relative = (worth - worth.min()) / (np.ptp(worth) or 1)
+        stake = _LEAST_STAKE + 1 - randomness * (1 - relative)
+        rewards = stake[:, None] * surprise
+        as_known = sparse.diags_array(1 - surprise.ravel(), format="csr") @ mdp.transitions
+        solver = Solver(as_known, rewards, _DISCOUNT, ending=True)
+        self.values = solver.solve(rewards.min(), self.values, mdp.start).values
+        return rewards + _DISCOUNT * (as_known @ self.values).reshape(visits.shape)

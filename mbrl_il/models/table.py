@@ -15,9 +15,9 @@ from mbrl_il.tabular.tabulate import require_table
 class CountTable(Model):
     """Each pair's observed successors, with their frequencies and mean rewards. It is immutable.
 
-    A pair that was never tried is as bad as anything seen: it stays where it is and pays the
-    lowest reward so far, for ever if that is a cost and once if not. So a plan keeps to what the
-    data supports, and trying the rest is left to the explorer.
+    A pair that was never tried is a last resort. It stays where it is and pays the median reward
+    of the outcomes seen: once if that is not a cost, and otherwise for about 0.8 of the horizon.
+    So a plan keeps to what the data supports, unless all that it knows is to pay for ever.
 
     Attributes:
         keys: Sorted; `(pair * S + next state) * 2 + terminated` for each distinct outcome.
@@ -27,7 +27,7 @@ class CountTable(Model):
 
     def __init__(self, problem: Problem) -> None:
         require_table(problem, "A count table")
-        self.problem, self.lowest_reward = problem, 0.0
+        self.problem, self.typical_reward = problem, 0.0
         # A last key beyond every pair keeps each look-up in range, even with no data.
         beyond = 2 * problem.pairs * problem.observations.count
         self.keys = torch.tensor([beyond], device=problem.device)
@@ -54,7 +54,7 @@ class CountTable(Model):
         weight = batch.weight.double()
         table.counts = total(self.counts, weight)
         table.reward_sums = total(self.reward_sums, weight * batch.reward)
-        table.lowest_reward = float((table.reward_sums / table.counts)[:-1].min())
+        table.typical_reward = float((table.reward_sums / table.counts)[:-1].median())
         return table
 
     def predict(self, obs: Tensor, action: Tensor, rng: Rng) -> Outcomes:
@@ -67,8 +67,9 @@ class CountTable(Model):
         key, counts = self.keys[entry] - first_key, self.counts[entry]
         prob = torch.where(size > 0, counts / counts.sum(1, keepdim=True), slots == 0).float()
         next_obs = torch.where(seen[..., None], states.rows(key // 2), obs[:, None])
-        reward = torch.where(seen, self.reward_sums[entry] / counts, self.lowest_reward).float()
-        goes_on = torch.where(seen, key % 2 == 0, self.lowest_reward < 0).float()
+        reward = torch.where(seen, self.reward_sums[entry] / counts, self.typical_reward).float()
+        untried_goes_on = (self.typical_reward < 0) * (1 - (1 - self.problem.gamma) / 4)
+        goes_on = torch.where(seen, key % 2 == 0, untried_goes_on).float()
         ruled = apply_rules(self.problem, obs[:, None], action[:, None], next_obs, reward, goes_on)
         return Outcomes(prob, next_obs, *ruled)
 

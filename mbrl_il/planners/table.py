@@ -22,9 +22,3 @@ class TablePlanner(Planner):
             for table in (self.policy, self.values)
         )
         return Plan(TablePolicy(self.problem, policy), TableValue(self.problem, values))
-
-
-def greedy(q: np.ndarray) -> np.ndarray:
-    """Uniform over each state's best actions, so that a model with no preference explores."""
-    best = q == q.max(1, keepdims=True)
-    return best / best.sum(1, keepdims=True)

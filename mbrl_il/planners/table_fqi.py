@@ -5,10 +5,11 @@ import numpy as np
 from mbrl_il.core import Metrics, Model, Problem
 from mbrl_il.data import Dataset
 from mbrl_il.errors import InputError
-from mbrl_il.planners.table import TablePlanner, greedy
+from mbrl_il.planners.table import TablePlanner
 from mbrl_il.randomness import Rng, draw_seed
 from mbrl_il.tabular import FiniteMDP
 from mbrl_il.tabular.sampling import resampled
+from mbrl_il.tabular.solver import greedy
 
 
 class TableFittedQ(TablePlanner):

@@ -4,9 +4,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
+DIRECT_STATES = 1000  # up to here, even a factor that fills in completely is cheap
 _DENSE_STATES = 128  # up to here, LAPACK takes less time than building a sparse system
-_DIRECT_STATES = 1000  # up to here, even a factor that fills in completely is cheap
-_KRYLOV_STEPS = 200
+_KRYLOV_STEPS, _KRYLOV_GAIN = 50, 30  # so many steps must divide the residual by so much
 _RESIDUAL = 1e-14  # relative to the solution
 
 
@@ -15,15 +15,29 @@ def discounted_sum(chain: sparse.sparray, gamma: float, source: np.ndarray) -> n
     states = len(source)
     if states <= _DENSE_STATES:
         return np.linalg.solve(np.eye(states) - gamma * chain.toarray(), source)
-    system = sparse.eye_array(states, format=chain.format) - gamma * chain
     # A chain that mixes fast has dense factors, but few Krylov steps solve it. One that mixes
     # slowly is local, like a grid, and has sparse factors.
-    if states > _DIRECT_STATES and (scale := np.abs(source).max()):
-        guess = np.cos(np.arange(states))  # a sparse first residual would break BiCGSTAB down
+    found = quick_discounted_sum(chain, gamma, source) if states > DIRECT_STATES else None
+    return linalg.spsolve(_system(chain, gamma), source) if found is None else found
+
+
+def quick_discounted_sum(
+    chain: sparse.sparray, gamma: float, source: np.ndarray
+) -> np.ndarray | None:
+    """The same by BiCGSTAB, or None as soon as that converges slowly."""
+    system, found, residual = _system(chain, gamma), np.zeros(len(source)), source
+    guess = np.cos(np.arange(len(source)))  # a sparse first residual would break BiCGSTAB down
+    while (size := np.abs(residual).max()) > _RESIDUAL * np.abs(found).max():
         with np.errstate(all="ignore"):
-            found, _ = linalg.bicgstab(
-                system, source / scale, guess, rtol=_RESIDUAL / 10, maxiter=_KRYLOV_STEPS
+            step, _ = linalg.bicgstab(
+                system, residual / size, guess, rtol=1e-9, maxiter=_KRYLOV_STEPS
             )
-        if np.abs(system @ found - source / scale).max() <= _RESIDUAL * np.abs(found).max():
-            return found * scale
-    return linalg.spsolve(system, source)
+        found = found + size * step
+        residual = source - system @ found
+        if not np.abs(residual).max() <= max(size / _KRYLOV_GAIN, _RESIDUAL * np.abs(found).max()):
+            return None
+    return found
+
+
+def _system(chain: sparse.sparray, gamma: float) -> sparse.sparray:
+    return sparse.eye_array(chain.shape[0], format=chain.format) - gamma * chain

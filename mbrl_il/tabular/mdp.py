@@ -11,7 +11,7 @@ from mbrl_il.errors import InputError
 from mbrl_il.tabular.gym_table import TableEnv, read_table
 from mbrl_il.tabular.linear import discounted_sum
 from mbrl_il.tabular.outcomes import SUM_TOLERANCE, OutcomeTable, numbers, outcomes_of_arrays
-from mbrl_il.tabular.solver import Solution, optimise
+from mbrl_il.tabular.solver import Solution, Solver
 
 if TYPE_CHECKING:
     from mbrl_il.core import Model, Problem
@@ -113,7 +113,8 @@ class FiniteMDP:
         if not tolerance > 0:
             raise InputError(f"tolerance must be above 0, not {tolerance}.")
         values = np.zeros(self.states) if initial is None else self.state_values(initial)
-        return optimise(self, tolerance, values)
+        solver = Solver(self.transitions, self.rewards, self.gamma, ending=bool(self.ends.any()))
+        return solver.solve(tolerance, values, self.start)
 
     def policy_table(self, policy: Any) -> np.ndarray:
         """Either form of a policy, as probabilities [S, A]."""

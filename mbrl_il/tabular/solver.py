@@ -1,18 +1,22 @@
-"""Optimal values and policies, to a promised accuracy."""
+"""Optimal values and policies, to a promised accuracy.
 
+Value iteration decides when to stop. Between its backups, whichever shortcut suits the problem
+moves the values closer, so a shortcut can change the time but never the accuracy.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
-from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy import sparse
 
-from mbrl_il.tabular.linear import discounted_sum
+from mbrl_il.tabular.linear import DIRECT_STATES, discounted_sum, quick_discounted_sum
 
-if TYPE_CHECKING:
-    from mbrl_il.tabular.mdp import FiniteMDP
-
-_ROUNDING = 64 * np.finfo(float).eps
-_SWEEPS_PER_EVALUATION = 8
+_BACKUPS_PER_JUMP = 16  # they carry values along paths, for about the price of one linear solve
+_FAST_RATE = 0.9  # per sweep; beyond it, plain sweeps are the slow way
+_CONTENDER_ROUNDS = 20
+_STRETCH = 1.4
+_COMPILED_ENTRIES = 50_000  # fewer transitions are solved in less time than numba takes to load
 
 
 @dataclass(frozen=True)
@@ -24,24 +28,108 @@ class Solution:
     backups: int
 
 
-def optimise(mdp: "FiniteMDP", tolerance: float, values: np.ndarray) -> Solution:
-    """Value iteration from `values`, which now and then jumps to its greedy policy's values."""
-    gamma, ending = mdp.gamma, mdp.ends.any()
-    first_pair = np.arange(mdp.states) * mdp.actions
-    for backups in count(1):
-        q = mdp.backup(values)
-        policy = q.argmax(1)
-        pairs = first_pair + policy
-        improved = q.ravel()[pairs]
-        change, values = improved - values, improved
+class Solver:
+    """Solves V = max (r + γP·V) once. `ending` says whether any row of P sums to less than 1."""
+
+    def __init__(
+        self, transitions: sparse.csr_array, rewards: np.ndarray, gamma: float, ending: bool
+    ) -> None:
+        self.transitions, self.rewards, self.gamma = transitions, rewards, gamma
+        self.ending, self.reach = ending, gamma / (1 - gamma)
+
+    def solve(self, tolerance: float, initial: np.ndarray, start: np.ndarray) -> Solution:
+        self.values, self.tolerance, self.backups = initial, tolerance, 0
+        shortcuts = self._shortcuts()
+        while not self._backup():
+            next(shortcuts)
+        policy = self.pairs % self.rewards.shape[1]
+        return Solution(self.values, policy, float(start @ self.values), self.error, self.backups)
+
+    def _backup(self) -> bool:
+        """One step of value iteration. True once the values and the policy are good enough."""
+        self.q = self.rewards
+        if self.values.any():
+            self.q = (self.transitions @ (self.gamma * self.values)).reshape(self.rewards.shape)
+            self.q += self.rewards
+        self.pairs = self.q.argmax(1) + np.arange(0, self.q.size, self.q.shape[1])
+        self.spread = self._advance(self.q.ravel()[self.pairs])
+        self.error = self.reach * self.spread
+        # Rounding may keep the tolerance out of reach. The allowance for it grows, so that we stop.
+        self.backups += 1
+        noise = (4 + self.backups / 4) * np.finfo(float).eps * np.abs(self.values).max()
+        self.enough = max(self.tolerance / self.reach if self.reach else np.inf, noise)
+        return self.spread <= self.enough
+
+    def _advance(self, values: np.ndarray) -> float:
+        """Adopt `values`, and return the span of the change, which bounds the error."""
+        change = values - self.values
         low, high = change.min(), change.max()
-        if ending:
+        if self.ending:  # the absorbing state's change is 0
             low, high = min(low, 0), max(high, 0)
-        error = gamma * mdp.horizon * (high - low)
-        if error <= tolerance or high - low <= _ROUNDING * np.abs(values).max():
-            break
-        if backups % _SWEEPS_PER_EVALUATION == 1:
-            values = discounted_sum(mdp.transitions[pairs], gamma, mdp.rewards.ravel()[pairs])
-    if not ending:
-        values = values + gamma * mdp.horizon * (low + high) / 2
-    return Solution(values, policy, float(mdp.start @ values), float(error), backups)
+        else:  # the middle of MacQueen's bounds
+            values += self.reach * (low + high) / 2
+        self.values = values
+        return float(high - low)
+
+    def _shortcuts(self) -> Iterator[None]:
+        """Takes one shortcut, or none, each time that it is resumed."""
+        large = len(self.values) > DIRECT_STATES
+        for round in range(_CONTENDER_ROUNDS if large else 0):
+            mixes_fast = self._sweep_contenders(rough=round == 0)
+            yield
+            if not mixes_fast:
+                break
+        # Rare endings slow the sweeps down even where the chain mixes fast; Krylov steps do not.
+        before = np.inf
+        while large and self.spread < before / 2:
+            if (values := quick_discounted_sum(*self._greedy_system())) is None:
+                break
+            self.values, before = values, self.spread
+            yield
+        stretch = _STRETCH
+        while True:
+            if large and self.transitions.nnz >= _COMPILED_ENTRIES:
+                from mbrl_il.tabular.gauss_seidel import relax
+
+                relax(self.transitions, self.rewards, self.gamma, self.values, self.enough, stretch)
+                stretch = 1.0  # from here on values only rise, as in policy iteration, so it ends
+                yield
+            self.values = discounted_sum(*self._greedy_system())
+            yield from [None] * _BACKUPS_PER_JUMP
+
+    def _greedy_system(self) -> tuple[sparse.csr_array, float, np.ndarray]:
+        return self.transitions[self.pairs], self.gamma, self.rewards.ravel()[self.pairs]
+
+    def _sweep_contenders(self, rough: bool) -> bool:
+        """Value iteration over the actions that are close to the best, while it converges fast.
+
+        A `rough` pass only evaluates the greedy policy, to find out which actions are close.
+        """
+        chain, gamma, earned = self._greedy_system()
+        margin = 0 if rough else 0.4 * self.spread
+        close = self.q > self.q.ravel()[self.pairs, None] - margin
+        close.ravel()[self.pairs] = False
+        rivals = np.flatnonzero(close)
+        rows, rewards, spreads = (
+            self.transitions[rivals],
+            self.rewards.ravel()[rivals],
+            [self.spread],
+        )
+        states = rivals // self.q.shape[1]
+        while spreads[-1] > max(self.enough, self.spread / 20 * rough):
+            discounted = gamma * self.values
+            best, q = earned + chain @ discounted, rewards + rows @ discounted
+            np.maximum.at(best, states, q)
+            kept = np.flatnonzero(q >= best[states] - spreads[-1] / 2)
+            if len(kept) < len(states) / 2:
+                rows, rewards, states = rows[kept], rewards[kept], states[kept]
+            spreads.append(self._advance(best))
+            if len(spreads) > 8 and spreads[-1] > _FAST_RATE**8 * spreads[-9]:
+                return False
+        return True
+
+
+def greedy(q: np.ndarray) -> np.ndarray:
+    """Uniform over each state's best actions, so that a model with no preference explores."""
+    best = q == q.max(1, keepdims=True)
+    return best / best.sum(1, keepdims=True)

@@ -105,7 +105,7 @@ def as_config(settings: Settings) -> dict[str, Any]:
 
 def _written(name: str, value: Any) -> Any:
     try:
-        return _plain(value, named=name in (*SLOTS, "env", "reward", "terminated"))
+        return _plain(value, named=name in (*SLOTS, "env", "simulator", "reward", "terminated"))
     except TypeError:
         return {UNWRITTEN: getattr(value, "__qualname__", type(value).__qualname__)}
 

@@ -15,9 +15,9 @@ from mbrl_il.tabular.tabulate import require_table
 class CountTable(Model):
     """Each pair's observed successors, with their frequencies and mean rewards. It is immutable.
 
-    A pair that was never tried is a last resort. It stays where it is and pays the median reward
-    of the outcomes seen: once if that is not a cost, and otherwise for about 0.8 of the horizon.
-    So a plan keeps to what the data supports, unless all that it knows is to pay for ever.
+    A pair that was never tried is a last resort. It stays where it is, for 0.8 of the horizon,
+    and pays the median reward of the outcomes seen if that is a cost, or else 0. So a plan keeps
+    to what the data supports, unless all that it knows is to pay for ever.
 
     Attributes:
         keys: Sorted; `(pair * S + next state) * 2 + terminated` for each distinct outcome.
@@ -54,7 +54,7 @@ class CountTable(Model):
         weight = batch.weight.double()
         table.counts = total(self.counts, weight)
         table.reward_sums = total(self.reward_sums, weight * batch.reward)
-        table.typical_reward = float((table.reward_sums / table.counts)[:-1].median())
+        table.typical_reward = min(0.0, float((table.reward_sums / table.counts)[:-1].median()))
         return table
 
     def predict(self, obs: Tensor, action: Tensor, rng: Rng) -> Outcomes:
@@ -68,7 +68,7 @@ class CountTable(Model):
         prob = torch.where(size > 0, counts / counts.sum(1, keepdim=True), slots == 0).float()
         next_obs = torch.where(seen[..., None], states.rows(key // 2), obs[:, None])
         reward = torch.where(seen, self.reward_sums[entry] / counts, self.typical_reward).float()
-        untried_goes_on = (self.typical_reward < 0) * (1 - (1 - self.problem.gamma) / 4)
+        untried_goes_on = 1 - (1 - self.problem.gamma) / 4
         goes_on = torch.where(seen, key % 2 == 0, untried_goes_on).float()
         ruled = apply_rules(self.problem, obs[:, None], action[:, None], next_obs, reward, goes_on)
         return Outcomes(prob, next_obs, *ruled)

@@ -9,7 +9,6 @@ from mbrl_il.planners.table import TablePlanner
 from mbrl_il.randomness import Rng, draw_seed
 from mbrl_il.tabular import FiniteMDP
 from mbrl_il.tabular.sampling import resampled
-from mbrl_il.tabular.solver import greedy
 
 
 class TableFittedQ(TablePlanner):
@@ -36,6 +35,6 @@ class TableFittedQ(TablePlanner):
             before, self.q = self.q, drawn.backup(self.q.max(1))
             if np.abs(self.q - before).max() <= 1e-9 * np.abs(self.q).max():
                 break
-        self.policy = greedy(self.q)
+        self._adopt(self.q, mdp)
         self.values = mdp.values(self.policy)
         return {"bellman_residual": np.abs(mdp.backup(self.q.max(1)) - self.q).max()}

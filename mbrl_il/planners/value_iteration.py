@@ -8,7 +8,6 @@ from mbrl_il.errors import InputError
 from mbrl_il.planners.table import TablePlanner
 from mbrl_il.randomness import Rng
 from mbrl_il.tabular import FiniteMDP
-from mbrl_il.tabular.solver import greedy
 
 
 class ValueIteration(TablePlanner):
@@ -29,5 +28,6 @@ class ValueIteration(TablePlanner):
         mdp = FiniteMDP.from_model(model, self.problem)
         unit = min(1.0, np.abs(mdp.rewards).max()) or 1.0
         solution = mdp.solve(self.tolerance * unit, initial=self.values)
-        self.policy, self.values = greedy(mdp.backup(solution.values)), solution.values
+        self.values = solution.values
+        self._adopt(mdp.backup(self.values), mdp)
         return {"backups": solution.backups, "error_bound": solution.error_bound}

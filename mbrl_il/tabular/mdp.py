@@ -39,6 +39,15 @@ class FiniteMDP:
         outcomes: Every transition, with its own reward and termination.
     """
 
+    states: int
+    actions: int
+    gamma: float
+    start: np.ndarray
+    transitions: sparse.csr_array
+    ends: np.ndarray
+    rewards: np.ndarray
+    outcomes: OutcomeTable
+
     def __init__(
         self,
         transitions: Any,

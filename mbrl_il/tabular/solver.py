@@ -130,6 +130,6 @@ class Solver:
 
 
 def greedy(q: np.ndarray) -> np.ndarray:
-    """Uniform over each state's best actions, so that a model with no preference explores."""
+    """Probabilities [S, A] that are uniform over each state's best actions."""
     best = q == q.max(1, keepdims=True)
     return best / best.sum(1, keepdims=True)

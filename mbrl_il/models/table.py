@@ -25,6 +25,8 @@ class CountTable(Model):
         reward_sums: The weighted total of their rewards.
     """
 
+    immutable = True  # so it is tabulated only once
+
     def __init__(self, problem: Problem) -> None:
         require_table(problem, "A count table")
         self.problem, self.typical_reward = problem, 0.0

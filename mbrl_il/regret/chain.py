@@ -67,7 +67,7 @@ def regret_chain(
     size = np.abs(deviation)
     reward_errors, l1, kl, value_scale = _distances(real, model, values, known_rewards)
     reward_error = _mean(sampled, reward_errors)
-    per_pair = size, size**2, l1, kl
+    per_pair = size, size**2, l1, np.where(sampled > 0, kl, 0)  # KL may be infinite
     losses = {name: _mean(sampled, loss) for name, loss in zip(LOSSES, per_pair, strict=True)}
     at_best, at_own = _mean(best, deviation), _mean(own, deviation)
 
@@ -131,7 +131,7 @@ def _times(first: float, second: float) -> float:
 
 
 def _mean(weights: np.ndarray, per_pair: np.ndarray) -> float:
-    return float(np.vdot(weights, np.where(weights != 0, per_pair, 0)))
+    return float(np.vdot(weights, per_pair))
 
 
 def _density_ratio(target: np.ndarray, source: np.ndarray) -> float:

@@ -15,9 +15,11 @@ def discounted_sum(chain: sparse.sparray, gamma: float, source: np.ndarray) -> n
     states = len(source)
     if states <= _DENSE_STATES:
         return np.linalg.solve(np.eye(states) - gamma * chain.toarray(), source)
+    if states <= DIRECT_STATES:
+        return _solve_small(chain, gamma, source)
     # A chain that mixes fast has dense factors, but few Krylov steps solve it. One that mixes
     # slowly is local, like a grid, and has sparse factors.
-    found = quick_discounted_sum(chain, gamma, source) if states > DIRECT_STATES else None
+    found = quick_discounted_sum(chain, gamma, source)
     return linalg.spsolve(_system(chain, gamma), source) if found is None else found
 
 
@@ -37,6 +39,15 @@ def quick_discounted_sum(
         if not np.abs(residual).max() <= max(size / _KRYLOV_GAIN, _RESIDUAL * np.abs(found).max()):
             return None
     return found
+
+
+def _solve_small(chain: sparse.sparray, gamma: float, source: np.ndarray) -> np.ndarray:
+    """At this size, sparse arithmetic and supernodes would cost more than the factors do."""
+    first, states = chain.indptr[:-1], np.arange(len(chain.indptr), dtype=chain.indptr.dtype)
+    data = np.insert(-gamma * chain.data, first, 1.0)  # the identity; repeated entries add up
+    layout = np.insert(chain.indices, first, states[:-1]), chain.indptr + states
+    factors = linalg.splu(sparse.csc_array((data, *layout), chain.shape), relax=1, panel_size=1)
+    return factors.solve(source, "T" if chain.format == "csr" else "N")
 
 
 def _system(chain: sparse.sparray, gamma: float) -> sparse.sparray:

@@ -1,5 +1,7 @@
 """Any model on finite spaces, as a table."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 import torch
 
@@ -11,6 +13,8 @@ from mbrl_il.tabular.outcomes import OutcomeTable
 
 _PAIRS_PER_CALL = 16_384
 _SUM_TOLERANCE = 1e-3  # a float32 softmax over many states is off by more than its rounding
+# The planner, the explorer and the regret tracker each ask for the same model's table.
+_TABULATED: WeakKeyDictionary[Model, tuple[Problem, OutcomeTable]] = WeakKeyDictionary()
 
 
 def require_table(problem: Problem, who: str) -> None:
@@ -26,9 +30,17 @@ def require_table(problem: Problem, who: str) -> None:
         )
 
 
-@torch.no_grad()
 def tabulate(model: Model, problem: Problem) -> OutcomeTable:
     """The checked outcomes of every pair. A model that samples gives the same draws each time."""
+    if not vars(type(model)).get("immutable"):  # a subclass does not inherit the promise
+        return _predict_all(model, problem)
+    if model not in _TABULATED or _TABULATED[model][0] is not problem:
+        _TABULATED[model] = problem, _predict_all(model, problem)
+    return _TABULATED[model][1]
+
+
+@torch.no_grad()
+def _predict_all(model: Model, problem: Problem) -> OutcomeTable:
     require_table(problem, "A table")
     observations, actions = problem.observations, problem.actions
     rng, parts = derive_rng(0, device=problem.device), []

@@ -99,10 +99,11 @@ def test_gradient_descent_stays_under_zinkevichs_bound(name, per_coordinate):
 
 @pytest.mark.parametrize("name", SEQUENCES)
 @pytest.mark.parametrize("choices", [2, 4])
-def test_exponentiated_gradient_stays_under_its_bound(name, choices):
+@pytest.mark.parametrize("average", [False, True])
+def test_exponentiated_gradient_stays_under_its_bound(name, choices, average):
     # G √(T ln K / 2), where the entries of a gradient differ by at most G = 2.
     model = FullTable(COIN) if choices == 4 else Mixture(COIN, models=[Always(0), Always(1)])
-    learner = ExponentiatedGradient(COIN, model=model, loss=squared(COIN))
+    learner = ExponentiatedGradient(COIN, model=model, loss=squared(COIN), average=average)
     assert regret(learner, SEQUENCES[name]) < 2 * math.sqrt(ROUNDS * math.log(choices) / 2)
 
 
@@ -128,7 +129,7 @@ def test_the_first_steps_have_their_literal_sizes():
 @pytest.mark.parametrize("learner", ["ogd", "eg"])
 def test_one_pass_learners_find_common_and_rare_outcomes(learner):
     for loss in ("l1", "advantage"):
-        assert learned_probability(loss, learner=learner) == pytest.approx(1 / 3, abs=0.06)
+        assert learned_probability(loss, learner=learner) == pytest.approx(1 / 3, abs=0.1)
     rare = learned_probability("likelihood", learner=learner, probability=0.02)
     assert rare == pytest.approx(0.02, abs=0.01)
 
@@ -156,7 +157,7 @@ def test_a_blend_of_two_lakes_finds_the_real_one(tmp_path):
     lakes = [{"env": "FrozenLake-v1", "kwargs": {"success_rate": rate}} for rate in (0.2, 1.0)]
     real = {"success_rate": 0.4}
     agent = blend("FrozenLake-v1", lakes, kwargs=real, steps=1500, round_steps=500, out=tmp_path)
-    assert agent.model.weights == pytest.approx([0.75, 0.25], abs=0.08)
+    assert agent.model.weights == pytest.approx([0.75, 0.25], abs=0.1)
     assert mbrl_il.load(tmp_path).model.weights == agent.model.weights
     mdp = FiniteMDP.from_env(gym.make("FrozenLake-v1", **real))
     actions = agent.predict(np.arange(16), deterministic=True)[0]

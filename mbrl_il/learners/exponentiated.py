@@ -9,6 +9,7 @@ from mbrl_il.core import Loss, Metrics, Problem
 from mbrl_il.errors import InputError
 from mbrl_il.learners.oracle import Oracle, OracleLearner, require_positive
 from mbrl_il.models.learned_table import FullTable
+from mbrl_il.models.mixture import Mixture
 from mbrl_il.models.simplex import LOGIT_GAIN, only_distributions
 from mbrl_il.models.trainable import TrainableModel
 
@@ -18,8 +19,8 @@ _LOWEST_LOGIT = -20.0  # so that every choice keeps a gradient, and can come bac
 class ExponentiatedGradient(OracleLearner):
     """Multiplies each probability by exp(−η × its gradient), once for each new batch.
 
-    On the t-th step of a distribution over K choices, η = `rate` √(ln K / t) / G, where G is the
-    largest mean deviation of its gradient so far.
+    For a distribution over K choices, η = `rate` √(ln K / Σ G²), where G is the mean deviation of
+    each of its gradients so far.
 
     Args:
         model: A `FullTable` (the default), a `LowRankTable`, a `Mixture`, or any other model
@@ -27,6 +28,8 @@ class ExponentiatedGradient(OracleLearner):
         loss: By default the likelihood plus the advantage surrogate, with equal weights.
         batch_size: Rows a step. With None, a round is one step, as in the paper.
         rate: A factor on η.
+        average: Play the mean of the iterates, in which step t has weight t. It is steadier than
+            the last one, but slow to follow a system that changes. By default a mixture does.
     """
 
     advantage_weight = 1.0  # one pass cannot average out the noise of a larger one
@@ -39,6 +42,7 @@ class ExponentiatedGradient(OracleLearner):
         loss: Loss | None = None,
         batch_size: int | None = 8,
         rate: float = 1.0,
+        average: bool | None = None,
     ) -> None:
         super().__init__(problem, model=FullTable(problem) if model is None else model, loss=loss)
         require_positive(batch_size=batch_size, rate=rate)
@@ -50,23 +54,35 @@ class ExponentiatedGradient(OracleLearner):
             )
         self.batch_size, self.rate = batch_size, rate
         self.steps = [tensor.new_zeros(len(tensor), 1) for tensor in self.parameters]
-        self.largest = [torch.zeros_like(steps) for steps in self.steps]
+        self.norms = [torch.zeros_like(steps) for steps in self.steps]
+        self.average = isinstance(self.network, Mixture) if average is None else average
+        self.means = [(LOGIT_GAIN * tensor.detach()).softmax(-1) for tensor in self.parameters]
 
     def learn(self, oracle: Oracle) -> Metrics:
         return oracle.one_pass(self.batch_size, self.parameters, self._step)
 
+    def model(self) -> TrainableModel:
+        snapshot = super().model()
+        if self.average:
+            means = dict(zip(map(id, self.parameters), self.means, strict=True))
+            for copied, own in zip(snapshot.parameters(), self.network.parameters(), strict=True):
+                copied.copy_(means[id(own)].log() / LOGIT_GAIN if id(own) in means else copied)
+        return snapshot
+
     def _step(self, gradients: list[Tensor]) -> None:
-        parts = self.parameters, gradients, self.steps, self.largest
-        for weight, gradient, steps, largest in zip(*parts, strict=True):
+        parts = self.parameters, gradients, self.steps, self.norms, self.means
+        for weight, gradient, steps, norm, mean in zip(*parts, strict=True):
             rows = gradient.any(-1).nonzero()[:, 0]
             logits = (LOGIT_GAIN * weight[rows]).log_softmax(-1)
             # The gradient in the logits is p × (g − E g), where g is that in the probabilities.
             pull = gradient[rows] / LOGIT_GAIN
             steps[rows] += 1
-            largest[rows] = largest[rows].maximum(pull.abs().sum(-1, keepdim=True))
-            size = self.rate * (math.log(weight.shape[1]) / steps[rows]).sqrt()
-            exponent = -size * (pull / largest[rows] / logits.exp()).nan_to_num(0)
+            norm[rows] = norm[rows].hypot(pull.abs().sum(-1, keepdim=True))
+            size = self.rate * math.sqrt(math.log(weight.shape[1]))
+            exponent = -size * (pull / norm[rows] / logits.exp()).nan_to_num(0)
             # The likelihood's gradient is 1/p. Past an exponent of 1 the factor grows linearly,
             # or one rare outcome would take all the probability.
             exponent = torch.where(exponent > 1, 1 + exponent.log(), exponent)
-            weight[rows] = (logits + exponent).log_softmax(-1).clamp(min=_LOWEST_LOGIT) / LOGIT_GAIN
+            logits = (logits + exponent).log_softmax(-1).clamp(min=_LOWEST_LOGIT)
+            weight[rows] = logits / LOGIT_GAIN
+            mean[rows] = mean[rows].lerp(logits.exp(), 2 / (steps[rows] + 1))

@@ -29,28 +29,33 @@ class Likelihood(ModelLoss):
     def score(self, prediction: Prediction, note: Tensor, value: Value) -> Tensor:
         if prediction.forecast:
             return prediction.forecast.negative_log_likelihood(prediction.batch)
-        return prediction.squared_errors(note).sum(-1) / 2 + self._discrete_part(prediction)
+        batch, draws = prediction.batch, prediction.draws
+        chances = [self._chances(outcomes, batch) for outcomes in draws]
+        if len(draws) > 1:
+            # Draws give no unbiased logarithm. They do give Brier's score, with the same minimum.
+            discrete = 1 + self._overlap(*draws) - chances[0].sum(-1) - chances[1].sum(-1)
+            return discrete + prediction.squared_errors(note).sum(-1) / 2
+        chance = chances[0].sum(-1) + _LEAST_PROBABILITY
+        if not self.problem.observations.finite:
+            return prediction.squared_errors(note).sum(-1) / 2 - chance.log()
+        # The reward given the outcome. Its mean would count a rare outcome twice, and noisily.
+        error = (chances[0] * (draws[0].reward - batch.reward[:, None])).sum(-1) / chance
+        return (error * note[:, -1]).square() / 2 - chance.log()
 
-    def _discrete_part(self, prediction: Prediction) -> Tensor:
-        batch, columns = prediction.batch, self.problem.observations.categorical
+    def _chances(self, outcomes: Outcomes, batch: Transitions) -> Tensor:
+        """Each outcome's probability of the real discrete columns and termination: [B, K]."""
+        columns, continues = self.problem.observations.categorical, outcomes.continues
+        same = (outcomes.next_obs[..., columns] == batch.next_obs[:, None, columns]).all(-1)
+        ending = torch.where(batch.terminated[:, None], 1 - continues, continues)
+        return outcomes.prob * same * ending
 
-        def agreement(outcomes: Outcomes) -> Tensor:
-            same = (outcomes.next_obs[..., columns] == batch.next_obs[:, None, columns]).all(-1)
-            continues = outcomes.continues
-            return same * torch.where(batch.terminated[:, None], 1 - continues, continues)
-
-        def probability(outcomes: Outcomes) -> Tensor:
-            return (outcomes.prob * agreement(outcomes)).sum(-1)
-
-        if len(prediction.draws) == 1:
-            return -(probability(prediction.draws[0]) + _LEAST_PROBABILITY).log()
-        # Draws give no unbiased logarithm. Brier's score has the same minimum, and they give that.
-        first, second = prediction.draws
+    def _overlap(self, first: Outcomes, second: Outcomes) -> Tensor:
+        """The probability that two draws agree in those: [B]."""
+        columns = self.problem.observations.categorical
         same = (first.next_obs[:, :, None, columns] == second.next_obs[:, None, :, columns]).all(-1)
         one, other = first.continues[:, :, None], second.continues[:, None]
         both = first.prob[:, :, None] * second.prob[:, None]
-        overlap = (both * same * (one * other + (1 - one) * (1 - other))).sum((1, 2))
-        return 1 + overlap - probability(first) - probability(second)
+        return (both * same * (one * other + (1 - one) * (1 - other))).sum((1, 2))
 
 
 class L1(ModelLoss):

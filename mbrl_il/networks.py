@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from itertools import pairwise
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ from mbrl_il.errors import InputError
 from mbrl_il.spaces import Codec
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
+_ANNEALED_FROM = 400  # real steps
 _INPUT_LIMIT = 10.0  # deviations; keeps predictions bounded far from the data
 
 
@@ -136,6 +137,11 @@ class Adam:
                 eps=1e-12,
                 maximize=False,
             )
+
+
+def annealing(data: Sized) -> float:
+    """A factor on learning rates: large steps learn fast from a little data, and fit much badly."""
+    return min(1.0, math.sqrt(_ANNEALED_FROM / len(data)))
 
 
 def frozen_copy(module: AnyModule) -> AnyModule:

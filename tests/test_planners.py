@@ -14,9 +14,7 @@ import mbrl_il
 from mbrl_il.core import Model, Outcomes, Problem
 from mbrl_il.data import Dataset, Transitions
 from mbrl_il.errors import InputError
-from mbrl_il.networks import Inputs
 from mbrl_il.planners.caution import Caution
-from mbrl_il.planners.critic import ValueNetwork
 from mbrl_il.planners.fitted_q import FittedQ
 from mbrl_il.planners.gradient import GradientPlanner
 from mbrl_il.planners.imagination import Rollout
@@ -174,7 +172,6 @@ def test_states_beyond_the_survivors_are_doubted_only_where_episodes_end(can_end
     caution = Caution(Stay(1), rows(torch.tensor([[-1.0], [1.0]]), can_end), 0.9)
     reached = torch.tensor([[0.5], [3.0]]).expand(2, 2, 1)
     rollout = Rollout(reached, torch.ones(1, 2), torch.ones(1, 2))
-    value = ValueNetwork(Inputs(problem.observations), [4])
-    inside, outside = caution.apply(rollout, UniformPolicy(problem.actions), value).continues[0]
+    inside, outside = caution.apply(rollout, UniformPolicy(problem.actions)).continues[0]
     assert inside == 1
     assert (outside < 0.5) == can_end

@@ -8,12 +8,14 @@ from torch import Tensor
 from mbrl_il.core import Metrics, Model, Plan, Planner, Problem
 from mbrl_il.data import Dataset
 from mbrl_il.errors import InputError
-from mbrl_il.networks import Adam, Inputs, frozen_copy
+from mbrl_il.networks import Adam, Inputs, annealing, frozen_copy
 from mbrl_il.planners.actors import Actor
 from mbrl_il.planners.caution import Caution
 from mbrl_il.planners.critic import Critic
 from mbrl_il.planners.imagination import POOL, Rollout, Starts, default_hidden, default_iterations
 from mbrl_il.randomness import Rng
+
+_BASE_WIDTH = 64  # wider layers take smaller steps
 
 
 class ActorCritic(Planner):
@@ -43,7 +45,7 @@ class ActorCritic(Planner):
                 raise InputError(f"The planner's {name} must be positive, not {size}.")
         self.problem, self.iterations = problem, iterations
         self.horizon, self.rollouts = horizon, rollouts
-        hidden = default_hidden(problem) if hidden is None else hidden
+        self.hidden = hidden = default_hidden(problem) if hidden is None else hidden
         self.inputs = Inputs(problem.observations)
         self.actor = self.actor_class()(problem, self.inputs, hidden).to(problem.device)
         self.critic = Critic(self.inputs, hidden, problem.device)
@@ -67,8 +69,9 @@ class ActorCritic(Planner):
             Starts(real.obs, self.rollouts, rng),
         )
         iterations = self.iterations or default_iterations(data, self.actor.iterations)
+        annealed = annealing(data) * _BASE_WIDTH / max([_BASE_WIDTH, *self.hidden])
         for iteration in range(iterations):
-            pace = min(1, 2.0 * (1 - iteration / iterations))  # settle before acting
+            pace = annealed * min(1, 2.0 * (1 - iteration / iterations))  # settle before acting
             rollout, returns = self.improve(model, caution, starts.obs, self.rate * pace, rng)
             error = self.critic.fit(rollout, returns, rng, pace)
             starts.advance(rollout, rng)

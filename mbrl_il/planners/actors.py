@@ -11,6 +11,7 @@ from mbrl_il.networks import MLP, Inputs
 from mbrl_il.randomness import Rng, categorical, integers, normal
 from mbrl_il.spaces import Codec
 
+_GAIN = 3.0  # lets an action reach its limits in few updates
 _ROW_LIMIT = 2.0  # times the typical gradient of a row
 
 
@@ -42,12 +43,12 @@ class GaussianActor(Actor):
         super().__init__(problem, inputs, [*hidden, 2 * problem.actions.width])
 
     def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
-        mean, spread = self.heads(obs).chunk(2, -1)
+        mean, spread = (_GAIN * self.heads(obs)).chunk(2, -1)
         return self._squash(mean if rng is None else _draw(mean, spread, rng))
 
     def step(self, model: Model, obs: Tensor, rng: Rng) -> tuple[Step, Tensor]:
         """A differentiable step in the model, and what `entropy` needs to know of it."""
-        mean, spread = self.heads(obs).chunk(2, -1)
+        mean, spread = (_GAIN * self.heads(obs)).chunk(2, -1)
         raw = _draw(mean, spread, rng)
         return model.sample(obs, self._squash(raw), rng), torch.stack([raw, spread], -1)
 

@@ -5,12 +5,12 @@ import torch
 from mbrl_il.core import Model, Policy
 from mbrl_il.data import Transitions
 from mbrl_il.networks import inverse
-from mbrl_il.planners.critic import ValueNetwork
 from mbrl_il.planners.imagination import Rollout
 
-_CALIBRATION_ROWS = 512
-_TOLERATED = 2.0  # times the disagreement that real steps reach
-_DISAGREEMENT_HAZARD = 0.0
+# With fewer real steps nearly every state is doubtful, and doubt would only slow learning.
+_CALIBRATION_ROWS = 1000
+_TOLERATED = 3.0  # times the disagreement that real steps reach
+_DISAGREEMENT_HAZARD = 0.05
 _RANGE_HAZARD = 1.0
 
 
@@ -27,21 +27,24 @@ class Caution:
         low, high = torch.cat([real.obs, real.next_obs[~real.terminated]]).aminmax(dim=0)
         self.middle, self.gain = (low + high) / 2, inverse((high - low) / 2)
         self.can_end = bool(real.terminated.any())
-        some = real[:: 1 + len(real) // _CALIBRATION_ROWS]
-        self.usual = float(model.disagreement(some.obs, some.action).quantile(0.95))
+        self.poor = float(real.reward.quantile(0.05)) / (1 - gamma)
+        self.poor = min(self.poor, 0) if self.can_end else self.poor
+        self.usual = 0.0
+        if len(real) >= _CALIBRATION_ROWS:
+            some = real[:: len(real) // _CALIBRATION_ROWS]
+            self.usual = float(model.disagreement(some.obs, some.action).quantile(0.95))
 
-    def apply(self, rollout: Rollout, policy: Policy, value: ValueNetwork) -> Rollout:
+    def apply(self, rollout: Rollout, policy: Policy) -> Rollout:
         reached = rollout.obs[1:]
         hazard = torch.zeros_like(rollout.reward)
-        if self.usual > 0 and _DISAGREEMENT_HAZARD:
+        if self.usual > 0:
             with torch.no_grad():
                 states = reached.flatten(0, 1)
                 ratio = self.model.disagreement(states, policy.act(states)) / self.usual
             hazard = _DISAGREEMENT_HAZARD * (ratio.view_as(hazard) - _TOLERATED).relu()
-        poor = value.mean - 2 * value.scale
         if self.can_end:
             beyond = (((reached - self.middle) * self.gain).abs() - 1).relu().sum(-1)
-            hazard, poor = hazard + _RANGE_HAZARD * beyond, poor.clamp(max=0)
+            hazard = hazard + _RANGE_HAZARD * beyond
         trusted = rollout.continues * (-hazard).exp()
-        reward = rollout.reward + self.gamma * poor * (rollout.continues - trusted)
+        reward = rollout.reward + self.gamma * self.poor * (rollout.continues - trusted)
         return Rollout(rollout.obs, reward, trusted)

@@ -9,7 +9,7 @@ from mbrl_il.networks import MLP, Adam, Inputs
 from mbrl_il.planners.imagination import Rollout
 from mbrl_il.randomness import Rng
 
-_RATE = 0.015
+_RATE = 0.025
 _MINIBATCHES = 3
 
 

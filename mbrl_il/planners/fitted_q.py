@@ -60,7 +60,7 @@ class FittedQ(ActorCritic):
             return actor.choices[chosen]
 
         with torch.no_grad():
-            rollout = caution.apply(imagine(model, act, starts, self.horizon, rng), actor, value)
+            rollout = caution.apply(imagine(model, act, starts, self.horizon, rng), actor)
             returns = rollout.returns(value(rollout.obs[1:]), self.problem.gamma)
         states, alive = rollout.obs[:-1].flatten(0, 1), rollout.alive()[:-1].flatten()
         for _ in range(_FITS):
@@ -92,7 +92,7 @@ class FittedQ(ActorCritic):
         self, model: Model, caution: Caution, obs: Tensor, action: Tensor, rng: Rng
     ) -> Tensor:
         value = self.critic.value
-        step = caution.apply(imagine(model, lambda _: action, obs, 1, rng), self.actor, value)
+        step = caution.apply(imagine(model, lambda _: action, obs, 1, rng), self.actor)
         return step.returns(value(step.obs[1:]), self.problem.gamma)[0]
 
 

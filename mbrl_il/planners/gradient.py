@@ -37,7 +37,7 @@ class GradientPlanner(ActorCritic):
             draws.append(draw)
             return step
 
-        rollout = caution.apply(unroll(advance, starts, self.horizon), actor, value)
+        rollout = caution.apply(unroll(advance, starts, self.horizon), actor)
         returns = rollout.returns(value(rollout.obs[1:]), self.problem.gamma)
         alive = rollout.alive()[:-1]
         entropy = (actor.entropy(torch.stack(draws)) * alive).sum() / alive.sum()

@@ -133,7 +133,7 @@ class SB3Planner(Planner):
         env = self._env(model, pool.obs, rng, float(gain))
         episodes = self.n_envs * self.horizon
         steps = (
-            self.imagined_steps or default_iterations(data, 8 if self.on_policy else 2) * episodes
+            self.imagined_steps or default_iterations(data, 8 if self.on_policy else 4) * episodes
         )
         with borrowed_globals(rng):
             env.action_space.seed(draw_seed(rng))
@@ -186,7 +186,7 @@ class SB3Planner(Planner):
 
     def _evaluate(self, model: Model, starts: Starts, rng: Rng) -> Metrics:
         """Fit V to the policy's returns in the model."""
-        for _ in range(10):
+        for _ in range(20):
             with torch.no_grad():
                 rollout = imagine(model, self.policy.act, starts.obs, self.horizon, rng)
                 returns = rollout.returns(self.critic.value(rollout.obs[1:]), self.problem.gamma)

@@ -18,7 +18,7 @@ from mbrl_il.runs.evaluation import Evaluator
 from mbrl_il.simulators import perturbed
 from mbrl_il.system import episode_limit
 
-REAL_STEPS, TRAINING_STEPS, TRAININGS, EPISODES = 2000, 1200, 3, 20
+REAL_STEPS, TRAINING_STEPS, TRAININGS, EPISODES = 2000, 1000, 3, 20
 BROKEN = "broken gauge"  # 3% off in its physics, and wholly wrong in a reading that nothing uses
 CANDIDATES: dict[str, dict[str, dict[str, Any]]] = {
     "Pendulum-v1": {

@@ -28,13 +28,13 @@ EACH_KIND = 40
 def mixed_simulators(gamma: float, rng: np.random.Generator) -> dict[str, FiniteMDP]:
     """Each kind of error, at sizes from slight to gross."""
     return {
-        f"{kind} {index}": _simulator(kind, rng.uniform(), gamma, rng)
+        f"{kind} {index}": make_simulator(kind, rng.uniform(), gamma, rng)
         for kind in KINDS
         for index in range(EACH_KIND)
     }
 
 
-def _simulator(kind: str, size: float, gamma: float, rng: np.random.Generator) -> FiniteMDP:
+def make_simulator(kind: str, size: float, gamma: float, rng: np.random.Generator) -> FiniteMDP:
     if kind == "leaks":
         noise = 0.5 * size**2
         return with_transition_noise(

@@ -45,6 +45,7 @@ class Answer:
     signed: float
     imitation: float
     method: str
+    errors: np.ndarray  # |D|, which `measure` fills in
 
 
 class ContinuousScorer:
@@ -84,46 +85,47 @@ class ContinuousScorer:
         returns = _numbers(outcome_returns(outcomes, self.plan.value, self.problem.gamma))
         if not np.isfinite(returns).all():
             raise ModelError("It predicted NaN or infinity.")
-        if not usable.any():
-            raise EnvError("No real observation determines its state.")
+        if usable.sum() < uncertainty.MIN_ROWS:
+            raise EnvError("Too few of the real observations determine its state.")
         prob, draws = _numbers(outcomes.prob), returns.shape[1]
         sampled = method == "paired" and draws > 1
         variance = returns.var(1, ddof=1) / draws if sampled else np.zeros(len(rows))
         backup = (prob * returns).sum(1) / prob.sum(1)
-        return Answer(
-            outcomes, backup, variance, usable, self._signed(model, rng), imitation, method
-        )
+        signed, errors = self._signed(model, rng), np.zeros(len(rows))
+        return Answer(outcomes, backup, variance, usable, signed, imitation, method, errors)
 
     def measure(self, answers: list[Answer]) -> list[Measured]:
+        """Compares them all on the rows that every one could answer."""
         usable = np.all([answer.usable for answer in answers], 0)
-        backups, own = (np.array([getattr(a, n) for a in answers]) for n in ("backup", "variance"))
-        real = denoise(self.features, np.where(usable, self.observed, backups.mean(0)), backups)
+        backups = np.array([answer.backup[usable] for answer in answers])
+        sampling = np.array([answer.variance[usable] for answer in answers])
+        observed, horizon = self.observed[usable], 1 / (1 - self.problem.gamma)
+        real = denoise(self.features[torch.from_numpy(usable)], observed, backups)
+        gaps, predicted = observed - backups, real.predicted - backups
         # A simulator's sampling noise cancels as far as it is part of the blend.
-        shared = (real.mixture**2 * own).sum(0) + (1 - 2 * real.mixture) * own
-        horizon, weights = 1 / (1 - self.problem.gamma), self.replicated_nu * usable
-        weights *= horizon / weights.sum(1, keepdims=True)
-        self._errors, measured = {}, []
-        for answer, variance in zip(answers, shared.clip(min=0), strict=True):
-            gap, predicted = self.observed - answer.backup, real.predicted - answer.backup
-            size = uncertainty.absolute(
-                *((gap, answer.variance) if real.quiet else (predicted, variance))
+        blended = (real.mixture**2 * sampling).sum(0) + (1 - 2 * real.mixture) * sampling
+        deviation, variance = (gaps, sampling) if real.quiet else (predicted, blended.clip(min=0))
+        sizes = uncertainty.absolute(deviation, variance)
+        # No guess at the sign of D, made without the row's outcome, can average above |D|.
+        lows = np.sign(predicted) * gaps - uncertainty.excess(predicted, sampling)
+        nu = self.replicated_nu[:, usable] / self.replicated_nu[:, usable].sum(1, keepdims=True)
+        estimates = horizon * np.stack([sizes, lows, np.abs(gaps)], 1) @ nu.T
+        estimates[:, 0] = estimates[:, 0].clip(max=estimates[:, 2])
+        for answer, size in zip(answers, sizes, strict=True):
+            answer.errors[usable] = size
+        return [
+            Measured(
+                own,
+                noise=0.0,
+                rounding=uncertainty.rounding(observed, horizon),
+                imitation=answer.imitation,
+                signed=answer.signed,
+                prediction_error=float(nu[0] @ self._distance(answer.outcomes)[usable]),
+                method=answer.method,
+                coverage=float(self.nu @ usable),
             )
-            # No guess at the sign of D, made without the row's outcome, can average above |D|.
-            low = np.sign(predicted) * gap - uncertainty.excess(predicted, answer.variance)
-            self._errors[id(answer)] = size * usable
-            measured.append(
-                Measured(
-                    np.array([size, low, np.abs(gap)]) @ weights.T,
-                    noise=0.0,
-                    rounding=uncertainty.rounding(self.observed, horizon),
-                    imitation=answer.imitation,
-                    signed=answer.signed,
-                    prediction_error=float(weights[0] @ self._distance(answer.outcomes) / horizon),
-                    method=answer.method,
-                    coverage=float(self.nu @ usable),
-                )
-            )
-        return measured
+            for answer, own in zip(answers, estimates, strict=True)
+        ]
 
     def faults(self, answer: Answer) -> dict[str, list[Fault]]:
         """A dimension's error is what the simulator's value for it alone does to the return."""
@@ -135,10 +137,9 @@ class ContinuousScorer:
         variants += [(outcomes.next_obs.where(one, real), reward, continues) for one in swapped]
         backups = (self._backup(Outcomes(outcomes.prob, *variant)) for variant in variants)
         effects = [self.nu * answer.usable @ np.abs(backup - self.observed) for backup in backups]
-        errors = self._errors[id(answer)]
         return {
-            "states": by_region(problem.observations, rows.obs, self.nu, errors),
-            "actions": by_region(problem.actions, rows.action, self.nu, errors),
+            "states": by_region(problem.observations, rows.obs, self.nu, answer.errors),
+            "actions": by_region(problem.actions, rows.action, self.nu, answer.errors),
             "dimensions": largest(
                 ["reward", "termination", *problem.observations.names], np.array(effects)
             ),

@@ -29,9 +29,8 @@ from mbrl_il.simulators.continuous import ContinuousScorer
 from mbrl_il.simulators.expert import BroughtPolicy, OnlySpaces
 from mbrl_il.simulators.finite import FiniteScorer
 from mbrl_il.simulators.ranking import RankedSimulator, Ranking
-from mbrl_il.simulators.uncertainty import BLOCKS, Measured, ties
+from mbrl_il.simulators.uncertainty import MIN_ROWS, Measured, ties
 
-MIN_ROWS = 2 * BLOCKS
 _DEFAULT_STEPS, _DEFAULT_TABLE_STEPS = 2000, 20_000
 _ROUNDS, _TABLE_ROUNDS = 8, 100  # an approximate expert is enough
 _LOW_COVERAGE = 0.9
@@ -151,11 +150,9 @@ def _score(
             "Every real step paid the same, so the expert's value is flat and errors in the "
             "dynamics go unseen. Spend more real steps, or bring an expert."
         )
-    notes += [
-        f"{row.name} could be compared on only {row.coverage:.0%} of the real data."
-        for row in ranked
-        if row.coverage < _LOW_COVERAGE
-    ]
+    if patchy := [row for row in ranked if row.coverage < _LOW_COVERAGE]:
+        shares = ", ".join(f"{row.name} ({row.coverage:.0%})" for row in patchy)
+        notes.append(f"Compared on only part of the real data: {shares}.")
     if scorer.ignored:
         notes.append(
             f"The expert's value hardly depends on {', '.join(scorer.ignored)}, so errors there "

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 BLOCKS = 20  # of consecutive rows, since steps of one episode are not independent
+MIN_ROWS = 2 * BLOCKS
 _DOWNWEIGHT = 0.5  # leaving a block out altogether could leave a pair with no data
 _QUANTILE = float(stdtrit(BLOCKS - 1, 0.975))
 _ROUNDING = 2e-6  # of float32 returns

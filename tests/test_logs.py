@@ -9,6 +9,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
+import mbrl_il
 from mbrl_il.collectors.episodes import EpisodeCollector
 from mbrl_il.core import Problem
 from mbrl_il.errors import InputError
@@ -224,3 +225,16 @@ def test_minari_reads_ours_and_we_read_its(tmp_path, monkeypatch):
     metadata.write_text(json.dumps(recorded))
     with pytest.raises(InputError, match="does not record the spaces"):
         read_transitions(tmp_path / "theirs-v0", problem)
+
+
+def test_a_log_alone_trains_an_agent(tmp_path):
+    batch, problem = collect("FrozenLake-v1", 4000)
+    write_transitions(tmp_path / "a.csv", batch, problem)
+    agent = mbrl_il.train(logs=tmp_path / "a.csv", out=tmp_path / "run")
+    assert agent.metrics[-1]["real_steps"] == agent.metrics[-1]["eval_steps"] == 0
+    policy, _ = mbrl_il.load(tmp_path / "run").predict(np.arange(16), deterministic=True)
+    assert (
+        mbrl_il.FiniteMDP.from_env("FrozenLake-v1").expected_return(policy) > 0.15
+    )  # logged: 0.01
+    with pytest.raises(InputError, match="no steps"):
+        mbrl_il.train(logs=tmp_path / "a.csv", steps=10)

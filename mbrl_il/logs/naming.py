@@ -77,8 +77,9 @@ class Naming:
         if found is None and not self._find(f"{theirs}_1"):
             found = self._find(f"{theirs}_0")  # a column of vectors of one number
         if found is None:
+            present = ", ".join(self.names[:40]) or "nothing"
             raise InputError(
-                f"the header has no column {theirs!r}. It has: {', '.join(self.names[:40])}. "
+                f"the header has no column {theirs!r}. It has: {present}. "
                 f"To use another name, map {ours!r} to it in `columns`."
             )
         return found

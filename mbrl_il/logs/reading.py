@@ -73,7 +73,8 @@ def _opened(path: Path, columns: Columns) -> Iterator[tuple[Sheet, Naming]]:
     """The log at `path`. Errors within the block name it."""
     if not path.exists():
         raise InputError(f"There is no log at {path}.")
-    file_format, sheet = format_of(path), None
+    file_format = format_of(path)
+    sheet: Sheet
     try:
         if file_format == "csv":
             sheet = CsvSheet(path, str(columns.get("reward", "reward")))

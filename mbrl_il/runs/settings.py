@@ -1,7 +1,8 @@
 """Every option of a run. `train`, the flags and YAML files all read this one table."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 from mbrl_il.errors import InputError
@@ -78,6 +79,11 @@ class Settings:
     def checked(options: Mapping[str, Any]) -> "Settings":
         """Settings from a user's options, or an error that names the one at fault."""
         settings = Settings(**check_options(Settings, options, "train"))
+        if settings.env is None and isinstance(settings.logs, str | Path):
+            if options.get("steps") or settings.eval_episodes:
+                raise InputError("With logs and no env, there can be no steps or eval_episodes.")
+            log = {"path": str(Path(settings.logs).resolve()), "columns": settings.log_columns}
+            settings = replace(settings, env="mbrl_il.logs.logged_system", kwargs=log, steps=0)
         if settings.env is None:
             raise InputError("Name an env: a Gymnasium id such as Pendulum-v1, or your own.")
         for name, value in options.items():

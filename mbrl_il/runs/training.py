@@ -12,7 +12,7 @@ from mbrl_il.runs.signals import sigterm_as_exit
 
 
 def train(
-    env: Any, *, out: str | Path | None = None, progress: bool | None = None, **options: Any
+    env: Any = None, *, out: str | Path | None = None, progress: bool | None = None, **options: Any
 ) -> Agent:
     """Learn a policy, and return the best one evaluated, or the last when evaluation is off.
 

@@ -2,13 +2,15 @@
 
 import json
 import zlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
-from mbrl_il.core import Problem
 from mbrl_il.errors import InputError, MbrlError
 from mbrl_il.runs.imports import import_path
+
+if TYPE_CHECKING:
+    from mbrl_il.core import Problem
 
 
 def make_env(env: Any, kwargs: dict[str, Any] | None = None) -> gym.Env:
@@ -35,8 +37,10 @@ def make_env(env: Any, kwargs: dict[str, Any] | None = None) -> gym.Env:
     return made
 
 
-def require_spaces(env: gym.Env, problem: Problem) -> None:
+def require_spaces(env: gym.Env, problem: "Problem") -> None:
     """Refuse an env whose rows would mean something else to an agent of `problem`."""
+    from mbrl_il.core import Problem  # it loads torch, which `solve` does without
+
     other = Problem(env.observation_space, env.action_space)
     for ours, its in ((problem.observations, other.observations), (problem.actions, other.actions)):
         if (ours.names, ours.sizes) != (its.names, its.sizes):

@@ -55,13 +55,6 @@ class _Foreign(ExternalPolicy):
         return torch.from_numpy(self.actions.encode(chosen)).to(obs.device)
 
 
-class OnlySpaces(gym.Env):
-    """Stands for a real system of which there are only logs."""
-
-    def __init__(self, like: Any) -> None:
-        self.observation_space, self.action_space = like.observation_space, like.action_space
-
-
 def follows(rows: Transitions) -> Tensor:
     """Whether each row continues the episode of the row before it: [B]."""
     linked = (rows.next_obs[:-1] == rows.obs[1:]).all(-1) & (rows.step[1:] != 0)

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from mbrl_il import defaults
 from mbrl_il.core import Model
 from mbrl_il.errors import EnvError, InputError, MbrlError
-from mbrl_il.logs import write_transitions
+from mbrl_il.logs import SpacesOnly, write_transitions
 from mbrl_il.randomness import borrowed_globals, derive_rng
 from mbrl_il.runs.agent import Agent
 from mbrl_il.runs.config import expanded
@@ -26,7 +26,7 @@ from mbrl_il.runs.training import train
 from mbrl_il.runs.wiring import make_problem
 from mbrl_il.simulators.candidates import MAX_CANDIDATES, blaming, checked_simulator, make_simulator
 from mbrl_il.simulators.continuous import ContinuousScorer
-from mbrl_il.simulators.expert import BroughtPolicy, OnlySpaces
+from mbrl_il.simulators.expert import BroughtPolicy
 from mbrl_il.simulators.finite import FiniteScorer
 from mbrl_il.simulators.ranking import RankedSimulator, Ranking
 from mbrl_il.simulators.uncertainty import MIN_ROWS, Measured, ties
@@ -202,7 +202,7 @@ def _build(simulators: Any, settings: Settings) -> dict[str, gym.Env | Model]:
 def _like(simulators: dict[str, Any]) -> gym.Env:
     for simulator in simulators.values():
         if hasattr(spaces := getattr(simulator, "problem", simulator), "observation_space"):
-            return OnlySpaces(spaces)
+            return SpacesOnly(spaces.observation_space, spaces.action_space)
     raise InputError(
         "No simulator has spaces to read the logs by. Give the real env, with steps=0."
     )

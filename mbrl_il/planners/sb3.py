@@ -33,10 +33,10 @@ from mbrl_il.randomness import Rng, borrowed_globals, derive_rng, draw_seed
 _LARGEST_VALUE = 10.0  # rewards are scaled so that no value exceeds this
 _COUNTERS = ("_n_updates", "_n_calls")  # they time delayed and target updates
 # Each applies where the algorithm has a parameter of that name.
-_ON_POLICY = {"batch_size": 1024, "n_epochs": 4, "learning_rate": 3e-3}
+_ON_POLICY = {"batch_size": 1024, "n_epochs": 4, "learning_rate": 5e-3}
 _OFF_POLICY = {
     "batch_size": 256,
-    "learning_rate": 2e-3,
+    "learning_rate": 5e-3,
     "learning_starts": 0,
     "train_freq": 1,
     "gradient_steps": 4,
@@ -161,7 +161,8 @@ class SB3Planner(Planner):
         else:
             ours |= _OFF_POLICY | {"buffer_size": steps + self.n_envs}
             if issubclass(self.algorithm, stable_baselines3.DQN):
-                ours["target_update_interval"] = self.n_envs  # counted in env steps
+                # It counts env steps where the others count gradient steps.
+                ours |= {"target_update_interval": self.n_envs, "tau": 0.5}
         aliases = self.algorithm.policy_aliases
         ours["policy"] = "MlpPolicy" if "MlpPolicy" in aliases else next(iter(aliases), None)
         ours["policy_kwargs"] = {"net_arch": default_hidden(self.problem), "activation_fn": nn.SiLU}

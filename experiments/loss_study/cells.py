@@ -65,8 +65,8 @@ CELLS = {
     "pendulum": _pendulum(losses=(*BOTH, "control")),
     "discrete": _pendulum(levels=5),
     "stochastic": _pendulum(noise=0.3),
-    **{f"width-{width}": _pendulum(width) for width in (32, 64)},
-    **{f"distractors-{count}": _pendulum(count=count) for count in (0, 10)},
+    "width-32": _pendulum(32),
+    "distractors-0": _pendulum(count=0),
     "linear-path": _pendulum(linear=True),
     **{name: Cell(partial(gym.make, name), mark, 3000) for name, mark in _MARKS.items()},
 }

@@ -15,10 +15,9 @@ Results = dict[str, dict[str, list[dict[str, Any]]]]  # by cell, then loss: a tr
 _COLOURS = {"likelihood": "tab:blue", "advantage": "tab:orange", "control": "tab:grey"}
 _PANELS = {
     "Corridor: shared rows": {str(rank): f"corridor-rank-{rank}" for rank in (8, 16, 40)},
-    "Pendulum, 20 distractors: width": {"16": "pendulum", "32": "width-32", "64": "width-64"},
+    "Pendulum, 20 distractors: width": {"16": "pendulum", "32": "width-32"},
     "Pendulum, width 16: distractors": {
         "0": "distractors-0",
-        "10": "distractors-10",
         "20": "pendulum",
     },
     "20 distractors, width 16: variants": {

@@ -9,7 +9,6 @@ from mbrl_il.core import Loss, Metrics, Problem
 from mbrl_il.errors import InputError
 from mbrl_il.learners.oracle import Oracle, OracleLearner, require_positive
 from mbrl_il.models.learned_table import FullTable
-from mbrl_il.models.mixture import Mixture
 from mbrl_il.models.simplex import LOGIT_GAIN, only_distributions
 from mbrl_il.models.trainable import TrainableModel
 
@@ -29,7 +28,7 @@ class ExponentiatedGradient(OracleLearner):
         batch_size: Rows a step. With None, a round is one step, as in the paper.
         rate: A factor on η.
         average: Play the mean of the iterates, in which step t has weight t. It is steadier than
-            the last one, but slow to follow a system that changes. By default a mixture does.
+            the last one, but slow to follow a system that changes.
     """
 
     advantage_weight = 1.0  # one pass cannot average out the noise of a larger one
@@ -42,7 +41,7 @@ class ExponentiatedGradient(OracleLearner):
         loss: Loss | None = None,
         batch_size: int | None = 8,
         rate: float = 1.0,
-        average: bool | None = None,
+        average: bool = True,
     ) -> None:
         super().__init__(problem, model=FullTable(problem) if model is None else model, loss=loss)
         require_positive(batch_size=batch_size, rate=rate)
@@ -55,7 +54,7 @@ class ExponentiatedGradient(OracleLearner):
         self.batch_size, self.rate = batch_size, rate
         self.steps = [tensor.new_zeros(len(tensor), 1) for tensor in self.parameters]
         self.norms = [torch.zeros_like(steps) for steps in self.steps]
-        self.average = isinstance(self.network, Mixture) if average is None else average
+        self.average = average
         self.means = [(LOGIT_GAIN * tensor.detach()).softmax(-1) for tensor in self.parameters]
 
     def learn(self, oracle: Oracle) -> Metrics:
@@ -82,7 +81,7 @@ class ExponentiatedGradient(OracleLearner):
             exponent = -size * (pull / norm[rows] / logits.exp()).nan_to_num(0)
             # The likelihood's gradient is 1/p. Past an exponent of 1 the factor grows linearly,
             # or one rare outcome would take all the probability.
-            exponent = torch.where(exponent > 1, 1 + exponent.log(), exponent)
+            exponent = torch.where(exponent > 1, (exponent + math.e - 1).log(), exponent)
             logits = (logits + exponent).log_softmax(-1).clamp(min=_LOWEST_LOGIT)
             weight[rows] = logits / LOGIT_GAIN
             mean[rows] = mean[rows].lerp(logits.exp(), 2 / (steps[rows] + 1))

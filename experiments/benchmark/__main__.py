@@ -11,7 +11,7 @@ from pathlib import Path
 from experiments.benchmark.methods import entrants, race
 from experiments.benchmark.race import SUITES
 from experiments.benchmark.summary import KEPT, OURS, Results, plot, table
-from experiments.ranking.stored import stored
+from experiments.stored import stored
 
 FIRST_SEED = 1000
 

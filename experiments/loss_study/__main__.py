@@ -8,7 +8,7 @@ from pathlib import Path
 
 from experiments.loss_study.cells import CELLS, trial
 from experiments.loss_study.summary import Results, plot, table
-from experiments.ranking.stored import stored
+from experiments.stored import stored
 
 FIRST_SEED = 1000
 

@@ -14,7 +14,7 @@ import torch
 from scipy.special import ndtri
 
 import mbrl_il
-from experiments.ranking.stored import stored
+from experiments.stored import stored
 from mbrl_il import FiniteMDP
 from mbrl_il.simulators import perturbed, with_transition_noise
 from mbrl_il.tabular.identities import deviation

@@ -13,7 +13,7 @@ import numpy as np
 
 import mbrl_il
 from envs.gauge import Gauge
-from experiments.ranking.stored import stored
+from experiments.stored import stored
 from mbrl_il.runs.evaluation import Evaluator
 from mbrl_il.simulators import perturbed
 from mbrl_il.system import episode_limit

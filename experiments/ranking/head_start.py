@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.ranking.stored import stored
+from experiments.stored import stored
 from mbrl_il import Run
 
 TASKS: dict[str, tuple[float, dict[str, float]]] = {

@@ -113,8 +113,10 @@ class Dataset:
         return self._store[integers(len(self), (n,), rng)]
 
     def pool(self, limit: int, rng: Rng) -> Transitions:
-        """Every row, or a sample of `limit`, so that a round's cost stops growing with the data."""
-        return self.all() if len(self) <= limit else self.sample(limit, rng)
+        """Every row, or `limit` of them in order, so that a round's cost stops growing."""
+        if len(self) <= limit:
+            return self.all()
+        return self._store[integers(len(self), (limit,), rng).sort().values]
 
     def starts(self) -> Tensor:
         """The first observation of each episode."""

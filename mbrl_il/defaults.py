@@ -1,4 +1,4 @@
-"""The short names of the components, and every default choice among them.
+"""The short names of the components, and the default choices among them.
 
 Choices follow from the spaces and the step budget. Only `uses_table` reads the budget, so a run
 that is extended goes on as a longer one would have.
@@ -61,12 +61,24 @@ def uses_table(problem: "Problem", steps: int) -> bool:
     return 0 < problem.pairs <= MAX_TABLE_PAIRS and visitable
 
 
+def many_actuators(problem: "Problem") -> bool:
+    """Such a system must coordinate its actuators, and has many poor ways to do so. Its defaults
+    first look and act over short spans, which grow with the data."""
+    return not problem.actions.finite and problem.actions.width >= 3
+
+
+def default_gamma(problem: "Problem") -> float:
+    """A gait that is planned for 100 steps ahead trades its balance for speed."""
+    return 0.996 if many_actuators(problem) else 0.99
+
+
 def default_names(problem: "Problem", steps: int) -> dict[str, str]:
     """The short name for each slot that the user leaves open."""
     if uses_table(problem, steps):
         learner, planner, explorer = "counts", "vi", "rare-pairs"
     else:
-        learner, planner, explorer = "leader", "gradient", "curious"
+        learner, planner = "leader", "gradient"
+        explorer = "noisy" if many_actuators(problem) else "curious"
     return {"learner": learner, "planner": planner, "collector": "episodes", "explorer": explorer}
 
 
@@ -74,7 +86,7 @@ def round_schedule(table: bool) -> Callable[[int], int]:
     """Rounds grow with the data, because the model changes less with each new step."""
     if table:
         return lambda steps: 50 * max(1, steps // 5000)
-    return lambda steps: min(50 * max(1, steps // 400), 1000)
+    return lambda steps: min(max(50, min(50 * (steps // 400), 250), 50 * (steps // 5000)), 1000)
 
 
 def log_rounds(rows: int, counting: bool) -> int:

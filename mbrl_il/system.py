@@ -66,8 +66,9 @@ class System:
         self.obs = torch.from_numpy(self._obs_row[None]).to(self.problem.device)
         return self.obs
 
-    def step(self, action: Tensor, *, exploratory: bool = False) -> None:
-        """Take one action [1, width]. `obs` becomes None if the episode ends."""
+    def step(self, action: Tensor, *, exploratory: bool = False, limit: float = math.inf) -> None:
+        """Take one action [1, width]. `obs` becomes None if the episode ends, or is now `limit`
+        steps long."""
         if self.obs is None:
             raise InputError("The collector stepped between episodes: call system.reset first.")
         self._spend(1)
@@ -79,7 +80,7 @@ class System:
         self.steps += 1
         reward, before, step = self._reward(reward), self._obs_row, self._episode_step
         self.place(obs, step + (step >= 0))
-        truncated = not terminated and (truncated or step + 1 >= self.episode_limit)
+        truncated = not terminated and (truncated or step + 1 >= min(self.episode_limit, limit))
         scalars = (reward, bool(terminated), 1, bool(truncated), step, exploratory)
         self._keep(np.concatenate([before, row, self._obs_row, scalars], dtype=np.float32)[None])
         if terminated or truncated:

@@ -63,7 +63,11 @@ def rounds(folder):
 
 
 def in_process(target, *args, **kwargs):
-    process = multiprocessing.get_context("fork").Process(target=target, args=args, kwargs=kwargs)
+    def on_one_thread():  # OpenMP's other threads do not survive a fork, and would be waited for
+        torch.set_num_threads(1)
+        target(*args, **kwargs)
+
+    process = multiprocessing.get_context("fork").Process(target=on_one_thread)
     process.start()
     return process
 

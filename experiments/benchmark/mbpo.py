@@ -1,5 +1,6 @@
 """mbrl-lib's MBPO, with its settings for small tasks. It is given the true termination rule."""
 
+import math
 import tempfile
 from typing import Any
 from unittest import mock
@@ -28,7 +29,7 @@ def run_mbpo(race: Race, seed: int) -> None:
         epochs.append(agent)
         if race.over(_WARM_UP + _EPOCH * len(epochs), lambda obs: agent.act(obs, batched=True)):
             raise _Over
-        return 0.0
+        return -math.inf  # never a new best, which it would save
 
     ends = "Inverted" in race.name
     rule = termination_fns.inverted_pendulum if ends else termination_fns.no_termination

@@ -1,5 +1,6 @@
 """mbrl-il with its defaults, and the model-free peers with RL Zoo's settings where it has any."""
 
+import gc
 import resource
 from importlib.util import find_spec
 from typing import Any
@@ -66,6 +67,7 @@ def race(task: str, method: str, seed: int, seconds: float) -> dict[str, Any]:
     torch.set_num_threads(1)
     if method == "MBPO":
         from experiments.benchmark.mbpo import run_mbpo  # mbrl-lib is optional
+    gc.collect()  # of what the imports left, which would fall into some method's time
     contest = Race(task, seconds)
     if method == OURS:
         run_ours(contest, seed)

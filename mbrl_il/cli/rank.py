@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--logs", metavar="FILE", help="logged real transitions")
     add("--log-columns", metavar="JSON", help="maps our column names to those of the logs")
     add("--expert", metavar="PATH", help="a run folder, or the import path of a policy")
-    add("--gamma", type=float, default=0.99, metavar="G", help="the discount (default: 0.99)")
+    add("--gamma", type=float, metavar="G", help="the discount (default: as in train)")
     add("--seed", type=int, default=0, metavar="S", help="the same seed gives the same ranking")
     add("--out", metavar="DIR", help="a new folder for the results (default: runs/rank-TIME)")
     add("--wandb", metavar="PROJECT", help="mirror the ranking table to this wandb project")

@@ -1,13 +1,17 @@
 """Collection from resets, the only access that most real systems give."""
 
+import math
+
 from mbrl_il.collectors.explorers import Uniform
 from mbrl_il.core import Collector, Exploration, Explorer, Model, Plan, Policy, Problem
 from mbrl_il.data import Dataset, Transitions
+from mbrl_il.defaults import many_actuators
 from mbrl_il.errors import InputError
 from mbrl_il.policies import UniformPolicy
 from mbrl_il.randomness import Rng, draw_seed
 
 _MIN_SLACK, _RELATIVE_SLACK = 25, 0.05
+_LEAST_EPISODE = 100
 
 
 class MixedCollector(Collector):
@@ -39,11 +43,26 @@ class EpisodeCollector(MixedCollector):
 
     Episodes carry across rounds, or short rounds would never see late states. A long episode
     changes hands once its policy is well ahead of its share.
+
+    Args:
+        short_episodes: Cut episodes at 100 steps or 5% of the steps so far, whichever is more, so
+            that few are spent stuck after a fall. By default, for a Box of three or more actions.
     """
 
     taken = 0
     lead = 0.0  # exploratory steps beyond their share
     exploring = False
+
+    def __init__(
+        self,
+        problem: Problem,
+        *,
+        explorer: Explorer | None = None,
+        explore_share: float = 0.5,
+        short_episodes: bool | None = None,
+    ) -> None:
+        super().__init__(problem, explorer=explorer, explore_share=explore_share)
+        self.short_episodes = many_actuators(problem) if short_episodes is None else short_episodes
 
     def collect(self, policy: Policy, n: int, rng: Rng) -> Transitions:
         system = self.system
@@ -53,7 +72,8 @@ class EpisodeCollector(MixedCollector):
                 self.exploring = self.lead <= 0 < self.explore_share
             obs = system.reset(draw_seed(rng)) if system.obs is None else system.obs
             acting = self._exploratory if self.exploring else policy
-            system.step(acting.act(obs, rng), exploratory=self.exploring)
+            limit = max(_LEAST_EPISODE, self.taken // 20) if self.short_episodes else math.inf
+            system.step(acting.act(obs, rng), exploratory=self.exploring, limit=limit)
             self.taken += 1
             self.lead += self.exploring - self.explore_share
         return system.take()

@@ -11,12 +11,13 @@ from torch.nn import functional
 from mbrl_il.core import Outcomes, Problem, Step
 from mbrl_il.data import Transitions
 from mbrl_il.models.trainable import DensityModel, Forecast
-from mbrl_il.networks import MLP, Inputs, inverse, moments
+from mbrl_il.networks import MLP, Inputs, annealing, inverse, moments
 from mbrl_il.randomness import Rng, categorical, normal
 from mbrl_il.rules import apply_rules
 
 _MIN_LOG_STD, _MAX_LOG_STD = -7.0, 1.0  # of standardised targets
-_MARGIN = 0.5  # how far predictions may leave the data's range, as a share of it
+# How far predictions may leave the data's range, as a share of it: at first, and with much data.
+_MARGIN, _LEAST_MARGIN = 0.5, 0.1
 
 
 class Ensemble(DensityModel):
@@ -71,7 +72,8 @@ class Ensemble(DensityModel):
             for obs in (data.obs, data.next_obs)
         ]
         low, high = torch.cat(seen).aminmax(dim=0)
-        self.low, self.high = low - _MARGIN * (high - low), high + _MARGIN * (high - low)
+        margin = max(_MARGIN * annealing(data) ** 2, _LEAST_MARGIN) * (high - low)
+        self.low, self.high = low - margin, high + margin
         # Keep to the space's limits too, unless the env itself does not.
         codec = self.problem.observations
         self.low[:-1].clamp_(min=self.continuous(codec.low).minimum(low[:-1]))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mbrl_il.core import Metrics, Model, Plan, Planner, Problem
 from mbrl_il.data import Dataset
+from mbrl_il.defaults import many_actuators
 from mbrl_il.errors import InputError
 from mbrl_il.networks import Adam, Inputs, annealing, frozen_copy
 from mbrl_il.planners.actors import Actor
@@ -16,6 +17,7 @@ from mbrl_il.planners.imagination import POOL, Rollout, Starts, default_hidden, 
 from mbrl_il.randomness import Rng
 
 _BASE_WIDTH = 64  # wider layers take smaller steps
+_LEAST_SIGHT, _STEPS_PER_SIGHT = 30, 40  # 1 / (1 - γ) at first, and real steps that add 1 to it
 
 
 class ActorCritic(Planner):
@@ -26,7 +28,10 @@ class ActorCritic(Planner):
         horizon: Imagined steps before the value takes over.
         rollouts: Rollouts a batch.
         hidden: Hidden layers of the actor and of the value.
-        rate: The actor's learning rate. By default the one that suits the kind of action.
+        rate: The actor's learning rate. By default it suits the kind of action, as do `horizon`
+            and `rollouts`.
+        short_sighted: Discount more steeply than γ until there is much data, since far sight on
+            little data settles for standing still. By default, with many actuators.
     """
 
     def __init__(
@@ -34,21 +39,23 @@ class ActorCritic(Planner):
         problem: Problem,
         *,
         iterations: int | None = None,
-        horizon: int = 12,
-        rollouts: int = 64,
+        horizon: int | None = None,
+        rollouts: int | None = None,
         hidden: Sequence[int] | None = None,
         rate: float | None = None,
+        short_sighted: bool | None = None,
     ) -> None:
         sizes = {"iterations": iterations, "horizon": horizon, "rollouts": rollouts, "rate": rate}
         for name, size in sizes.items():
             if size is not None and not size > 0:
                 raise InputError(f"The planner's {name} must be positive, not {size}.")
         self.problem, self.iterations = problem, iterations
-        self.horizon, self.rollouts = horizon, rollouts
+        self.short_sighted = many_actuators(problem) if short_sighted is None else short_sighted
         self.hidden = hidden = default_hidden(problem) if hidden is None else hidden
         self.inputs = Inputs(problem.observations)
         self.actor = self.actor_class()(problem, self.inputs, hidden).to(problem.device)
         self.critic = Critic(self.inputs, hidden, problem.device)
+        self.horizon, self.rollouts = horizon or self.actor.horizon, rollouts or self.actor.rollouts
         self.rate = rate or self.actor.rate
         self.optimiser = Adam(self.actor.parameters())
 
@@ -59,15 +66,18 @@ class ActorCritic(Planner):
     def improve(
         self, model: Model, caution: Caution, starts: Tensor, rate: float, rng: Rng
     ) -> tuple[Rollout, Tensor]:
-        """Update the actor from rollouts at `starts`. Returns them, with their λ-returns."""
+        """Update the actor from rollouts at `starts`. Returns them, with their λ-returns
+        under `caution.gamma`.
+        """
 
     def update(self, model: Model, data: Dataset, rng: Rng) -> Metrics:
         real = data.pool(POOL, rng)
         self.inputs.fit(real.obs)
-        caution, starts = (
-            Caution(model, real, self.problem.gamma),
-            Starts(real.obs, self.rollouts, rng),
-        )
+        gait, gamma = many_actuators(self.problem), self.problem.gamma
+        if self.short_sighted:
+            gamma = min(gamma, 1 - 1 / max(_LEAST_SIGHT, len(data) / _STEPS_PER_SIGHT))
+        caution = Caution(model, real, gamma, ranges=not gait)
+        starts = Starts(real.obs, self.rollouts, rng, recent=gait)
         iterations = self.iterations or default_iterations(data, self.actor.iterations)
         annealed = annealing(data) * _BASE_WIDTH / max([_BASE_WIDTH, *self.hidden])
         for iteration in range(iterations):
@@ -75,7 +85,7 @@ class ActorCritic(Planner):
             rollout, returns = self.improve(model, caution, starts.obs, self.rate * pace, rng)
             error = self.critic.fit(rollout, returns, rng, pace)
             starts.advance(rollout, rng)
-        return {"value": returns[0].mean().item(), "value_error": error}
+        return {"value": returns[0].mean().item(), "value_error": error, "gamma": gamma}
 
     def plan(self) -> Plan:
         return Plan(frozen_copy(self.actor), frozen_copy(self.critic.value))

@@ -12,14 +12,15 @@ from mbrl_il.randomness import Rng, categorical, integers, normal
 from mbrl_il.spaces import Codec
 
 _GAIN = 3.0  # lets an action reach its limits in few updates
-_ROW_LIMIT = 2.0  # times the typical gradient of a row
+_ROW_LIMIT = 10.0  # times the typical gradient of a row
 
 
 class Actor(Policy, nn.Module):
-    """A policy network, with the learning rate and the iterations a round that suit its kind."""
+    """A policy network, with the sizes of planning that suit its kind."""
 
     rate: float
-    iterations: int
+    iterations: int  # in a round of 50 steps
+    horizon, rollouts = 12, 64
 
     def __init__(self, problem: Problem, inputs: Inputs, sizes: Sequence[int]) -> None:
         super().__init__()
@@ -37,7 +38,7 @@ class GaussianActor(Actor):
     """A Gaussian squashed into the action space."""
 
     rate, iterations = 0.015, 30
-    target_entropy = -1.5  # a column, less a uniform policy's
+    target_entropy = -0.7  # a column, less a uniform policy's
 
     def __init__(self, problem: Problem, inputs: Inputs, hidden: Sequence[int]) -> None:
         super().__init__(problem, inputs, [*hidden, 2 * problem.actions.width])
@@ -75,7 +76,7 @@ def _draw(mean: Tensor, spread: Tensor, rng: Rng) -> Tensor:
 class CategoricalActor(Actor):
     """An independent choice for each column of the action."""
 
-    rate, iterations = 0.006, 20
+    rate, iterations, horizon, rollouts = 0.01, 13, 8, 128
     target_entropy = -0.5
 
     def __init__(self, problem: Problem, inputs: Inputs, hidden: Sequence[int]) -> None:

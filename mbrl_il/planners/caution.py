@@ -11,6 +11,7 @@ from mbrl_il.planners.imagination import Rollout
 _CALIBRATION_ROWS = 1000
 _TOLERATED = 3.0  # times the disagreement that real steps reach
 _DISAGREEMENT_HAZARD = 0.05
+_ASKED_EVERY = 4  # steps, since asking every member costs as much as that many steps
 _RANGE_HAZARD = 1.0
 
 
@@ -19,16 +20,17 @@ class Caution:
 
     A state is doubtful if the model's members disagree on what follows it. Where episodes can
     end, so is a state beyond all that the system has survived: a few terminations do not show
-    where each limit lies.
+    where each limit lies. A system that must leave that range to improve turns `ranges` off.
     """
 
-    def __init__(self, model: Model, real: Transitions, gamma: float) -> None:
+    def __init__(self, model: Model, real: Transitions, gamma: float, ranges: bool = True) -> None:
         self.model, self.gamma = model, gamma
         low, high = torch.cat([real.obs, real.next_obs[~real.terminated]]).aminmax(dim=0)
         self.middle, self.gain = (low + high) / 2, inverse((high - low) / 2)
-        self.can_end = bool(real.terminated.any())
+        can_end = bool(real.terminated.any())
+        self.ranges = ranges and can_end
         self.poor = float(real.reward.quantile(0.05)) / (1 - gamma)
-        self.poor = min(self.poor, 0) if self.can_end else self.poor
+        self.poor = min(self.poor, 0) if can_end else self.poor
         self.usual = 0.0
         if len(real) >= _CALIBRATION_ROWS:
             some = real[:: len(real) // _CALIBRATION_ROWS]
@@ -39,10 +41,11 @@ class Caution:
         hazard = torch.zeros_like(rollout.reward)
         if self.usual > 0:
             with torch.no_grad():
-                states = reached.flatten(0, 1)
+                states = reached[::_ASKED_EVERY].flatten(0, 1)
                 ratio = self.model.disagreement(states, policy.act(states)) / self.usual
-            hazard = _DISAGREEMENT_HAZARD * (ratio.view_as(hazard) - _TOLERATED).relu()
-        if self.can_end:
+            ratio = ratio.view(-1, hazard.shape[1]).repeat_interleave(_ASKED_EVERY, 0)
+            hazard = _DISAGREEMENT_HAZARD * (ratio[: len(hazard)] - _TOLERATED).relu()
+        if self.ranges:
             beyond = (((reached - self.middle) * self.gain).abs() - 1).relu().sum(-1)
             hazard = hazard + _RANGE_HAZARD * beyond
         trusted = rollout.continues * (-hazard).exp()

@@ -61,7 +61,7 @@ class FittedQ(ActorCritic):
 
         with torch.no_grad():
             rollout = caution.apply(imagine(model, act, starts, self.horizon, rng), actor)
-            returns = rollout.returns(value(rollout.obs[1:]), self.problem.gamma)
+            returns = rollout.returns(value(rollout.obs[1:]), caution.gamma)
         states, alive = rollout.obs[:-1].flatten(0, 1), rollout.alive()[:-1].flatten()
         for _ in range(_FITS):
             rows = torch.multinomial(alive, _FIT_STATES, replacement=True, generator=rng)
@@ -93,7 +93,7 @@ class FittedQ(ActorCritic):
     ) -> Tensor:
         value = self.critic.value
         step = caution.apply(imagine(model, lambda _: action, obs, 1, rng), self.actor)
-        return step.returns(value(step.obs[1:]), self.problem.gamma)[0]
+        return step.returns(value(step.obs[1:]), caution.gamma)[0]
 
 
 def _centred(values: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class GradientPlanner(ActorCritic):
             return step
 
         rollout = caution.apply(unroll(advance, starts, self.horizon), actor)
-        returns = rollout.returns(value(rollout.obs[1:]), self.problem.gamma)
+        returns = rollout.returns(value(rollout.obs[1:]), caution.gamma)
         alive = rollout.alive()[:-1]
         entropy = (actor.entropy(torch.stack(draws)) * alive).sum() / alive.sum()
         if value.scale > 0:

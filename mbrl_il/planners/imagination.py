@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mbrl_il.core import Model, Problem, Step
 from mbrl_il.data import Dataset
-from mbrl_il.randomness import Rng, integers, uniform
+from mbrl_il.randomness import Rng, uniform
 
 POOL = 50_000  # real states that one round of planning starts from, at most
 _CARRIED = 0.5  # the share of rollouts that go on from where the last ones ended
@@ -20,7 +20,7 @@ def default_hidden(problem: Problem) -> list[int]:
 
 def default_iterations(data: Dataset, base: int) -> int:
     """Planning effort follows the amount of new data, up to a limit."""
-    return round(base * min(max(len(data.latest()) / 50, 1), 20) ** 0.7)
+    return round(base * min(max(len(data.latest()) / 50, 1), 20) ** 0.5)
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,13 @@ def unroll(advance: Callable[[Tensor], Step], starts: Tensor, horizon: int) -> R
 
 
 class Starts:
-    """Start states: real ones, and the ends of earlier rollouts, where slow drifts show."""
+    """Start states: real ones, and the ends of earlier rollouts, where slow drifts show.
 
-    def __init__(self, real: Tensor, n: int, rng: Rng) -> None:
-        self.real, self.n = real, n
+    `recent` favours the last rows of `real`, which show where the policy goes now.
+    """
+
+    def __init__(self, real: Tensor, n: int, rng: Rng, *, recent: bool = False) -> None:
+        self.real, self.n, self.power = real, n, 0.4 if recent else 1.0
         self.obs = self._fresh(rng)
 
     def advance(self, rollout: Rollout, rng: Rng) -> None:
@@ -73,4 +76,5 @@ class Starts:
         self.obs = torch.where(go_on[:, None], rollout.obs[-1].detach(), self._fresh(rng))
 
     def _fresh(self, rng: Rng) -> Tensor:
-        return self.real[integers(len(self.real), (self.n,), rng)]
+        position = len(self.real) * uniform((self.n,), rng) ** self.power
+        return self.real[position.long().clamp(max=len(self.real) - 1)]

@@ -80,7 +80,7 @@ class Run:
             raise InputError("A Run can be iterated once. Continue its folder with Run.resume.")
         self._started = True
         try:
-            with self._cleanup, torch_threads(self.settings.threads):
+            with torch_threads(self.settings.threads), self._cleanup:
                 self._cleanup.push(self._wind_up)
                 yield from self._rounds()
                 if self.folder:

@@ -35,7 +35,9 @@ class Settings:
     kwargs: dict | None = _option(None, "JSON", "arguments of the env, such as '{\"g\": 9.8}'")
     steps: int = _option(1000, "N", "the most real steps taken for learning")
     seed: int = _option(0, "S", "the same seed gives the same run")
-    gamma: float = _option(0.99, "G", "the discount")
+    gamma: float | None = _option(
+        None, "G", "the discount (default: 0.99, or 0.996 for a Box of three or more actions)"
+    )
     eval_episodes: int | None = _option(
         None, "N", "episodes of an evaluation, counted apart; 0 for none (default: as noise needs)"
     )

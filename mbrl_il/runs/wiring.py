@@ -41,7 +41,9 @@ def make_problem(settings: Settings, env: Any) -> Problem:
     rules = [settings.reward, settings.terminated]
     reward, terminated = (import_path(rule) if isinstance(rule, str) else rule for rule in rules)
     spaces = env.observation_space, env.action_space
-    problem = Problem(*spaces, settings.gamma, reward, terminated, device=settings.device)
+    problem = Problem(*spaces, reward=reward, terminated=terminated, device=settings.device)
+    gamma = defaults.default_gamma(problem) if settings.gamma is None else settings.gamma
+    problem = replace(problem, gamma=gamma)
     # A prime number of rows, so that a rule that mistakes the batch axis does not pass by luck.
     obs, action = problem.observations.example(13), problem.actions.sample((13,), rng)
     apply_rules(problem, obs, action, obs, action[:, 0], action[:, 0])
@@ -55,7 +57,7 @@ def fill_defaults(settings: Settings, problem: Problem, budget: int) -> Settings
         names["learner"] = "leader"
     names["round_steps"] = "table" if defaults.uses_table(problem, budget) else "network"
     explorer = names.pop("explorer")
-    filled = replace(settings, **_merged(settings, names))
+    filled = replace(settings, gamma=problem.gamma, **_merged(settings, names))
     factory, options = _resolve("collector", filled.collector)
     if "explorer" not in options and _takes(factory, "explorer"):
         filled = replace(filled, **_merged(filled, {"explorer": explorer}))

@@ -115,7 +115,7 @@ class HeadStart:
         parts = collector, CountLearner(problem), ValueIteration(problem), data
         steps, schedule = (
             self.settings.simulator_steps or _TABLE_STEPS,
-            defaults.round_schedule(True),
+            defaults.round_schedule(table=True),
         )
         for _ in run_rounds(*parts, steps=steps, round_steps=schedule, seed=seed):
             pass

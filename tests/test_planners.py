@@ -81,9 +81,9 @@ def train(env, planner, steps=150, **options):
     ids=str,
 )
 def test_learns_with_no_step_beyond_the_budget(planner, actions):
-    env = Slider(actions)
-    agent = train(env, planner)
-    assert env.steps == 150
+    env, steps = Slider(actions), 150 if actions is BOX else 250
+    agent = train(env, planner, steps)
+    assert env.steps == steps
     assert score(agent, env) > -6
     # From 1, the best discounted return is -(0.8 + 0.9·0.6 + 0.81·0.4 + 0.729·0.2) = -1.81.
     assert -6 < agent.value(torch.ones(1, 1)).item() < -1

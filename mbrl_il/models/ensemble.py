@@ -73,6 +73,7 @@ class Ensemble(DensityModel):
         ]
         low, high = torch.cat(seen).aminmax(dim=0)
         margin = max(_MARGIN * annealing(data) ** 2, _LEAST_MARGIN) * (high - low)
+        margin = margin.maximum(self.target_scale)  # clipping the noise would shift its mean
         self.low, self.high = low - margin, high + margin
         # Keep to the space's limits too, unless the env itself does not.
         codec = self.problem.observations

@@ -35,7 +35,7 @@ def advantage(env: Any, **options: Any) -> mbrl_il.Agent:
 def pets(env: Any, **options: Any) -> mbrl_il.Agent:
     """After PETS (Chua and others, 2018): a probabilistic ensemble, and a search at every step.
 
-    Unlike the original, the search is short and ends in a learned value. It needs Box actions.
+    Unlike the original, the search is short and ends in a learned value.
     """
     return mbrl_il.train(env, **(_on_policy_likelihood("mpc") | options))
 

@@ -1,9 +1,10 @@
 """What a run's folder, a sweep and the small commands cost. Run it on an idle machine.
 
-python -m experiments.run_costs {saving,sweep,calls}
+python -m experiments.run_costs {saving,sweep,calls,widths}
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -14,8 +15,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 
 import mbrl_il
+from mbrl_il import Transitions
+from mbrl_il.randomness import derive_rng
+from mbrl_il.simulators import grid
 
 _STAGES = ("collect", "learn", "plan", "track", "eval")
 
@@ -61,6 +66,31 @@ def calls(scratch: Path) -> None:
             print(f"{call.__name__}, {steps:,} steps: {1e3 * _best(call, folder):.0f} ms")
 
 
+def widths(scratch: Path) -> None:
+    """Imports, `solve`, `rank` and one round, each at its usual size and at ten times that."""
+    for name in ("__version__", "train"):
+        code = f"from mbrl_il import {name}"
+        print(f"{code}: {_best(subprocess.run, [sys.executable, '-c', code]):.2f} s")
+    for size in (8, 26):
+        kwargs = json.dumps({"desc": generate_random_map(size, 0.9, seed=0)})
+        seconds = min(_command("solve", "FrozenLake-v1", "--kwargs", kwargs) for _ in range(3))
+        print(f"solve, {size**2} states: {seconds:.2f} s")
+    agent = mbrl_il.train("Pendulum-v1", steps=2000, round_steps=400, eval_episodes=0)
+    for count in (5, 50):
+        simulators = grid("Pendulum-v1", scale={"m": np.linspace(0.5, 2, count).tolist()})
+        start = time.perf_counter()
+        mbrl_il.rank("Pendulum-v1", simulators, logs=agent.data, expert=agent)
+        print(f"rank from logs, {count} simulators: {time.perf_counter() - start:.1f} s")
+    rows, rng = agent.data.all(), derive_rng(0)
+    for size in (10_000, 100_000, 1_000_000):
+        run = mbrl_il.Run("Pendulum-v1", eval_episodes=0)
+        run.data.append(Transitions.concatenate([rows] * (size // len(rows))))
+        run.data.append(rows[:250])
+        learning = _best(run.learner.update, run.data, agent.value, rng)
+        planning = _best(run.planner.update, agent.model, run.data, rng)
+        print(f"learning and planning on 250 new steps of {size:,}: {learning + planning:.2f} s")
+
+
 def _best(call: Callable, *arguments: object, n: int = 1) -> float:
     return min(timeit.repeat(lambda: call(*arguments), number=n, repeat=5)) / n
 
@@ -72,7 +102,7 @@ def _command(*words: str) -> float:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (saving, sweep, calls)}
+    parts = {part.__name__: part for part in (saving, sweep, calls, widths)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     with tempfile.TemporaryDirectory() as scratch:

@@ -75,6 +75,8 @@ class Inputs(nn.Module):
         return self
 
     def forward(self, rows: Tensor) -> Tensor:
+        if not self.codec.continuous:
+            return self.codec.features(rows)
         scaled = torch.addcmul(self.offset, self.codec.features(rows), self.gain)
         return functional.hardtanh(scaled, -_INPUT_LIMIT, _INPUT_LIMIT)
 

@@ -1,7 +1,4 @@
 import dataclasses
-import re
-import sys
-import types
 from pathlib import Path
 
 import numpy as np
@@ -28,17 +25,6 @@ from mbrl_il.testing import (
 
 ROOT = Path(__file__).parents[1]
 LAKE = "FrozenLake-v1"
-
-
-@pytest.mark.parametrize("page", ["extending.md", "losses.md"])
-def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    module = types.ModuleType("example")
-    module.__file__ = str(tmp_path / "example.py")
-    monkeypatch.setitem(sys.modules, "example", module)
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), vars(module))
-    assert module.agent.metrics
 
 
 def test_the_worked_learner_is_short():

@@ -175,3 +175,16 @@ def test_states_beyond_the_survivors_are_doubted_only_where_episodes_end(can_end
     inside, outside = caution.apply(rollout, UniformPolicy(problem.actions)).continues[0]
     assert inside == 1
     assert (outside < 0.5) == can_end
+
+
+class Unsure(Stay):
+    def disagreement(self, obs, action):
+        return obs[:, 0]
+
+
+def test_rollouts_are_cut_where_members_disagree():
+    caution = Caution(Unsure(1), rows(torch.ones(1000, 1)), 0.9)
+    reached = torch.tensor([[2.0], [23.0]]).expand(6, 2, 1)
+    rollout = Rollout(reached, torch.ones(5, 2), torch.ones(5, 2))
+    kept = caution.apply(rollout, UniformPolicy(Problem(BOX, DISCRETE).actions)).continues
+    np.testing.assert_allclose(kept, [[1, np.exp(-0.05 * (23 - 3))]] * 5, rtol=1e-6)

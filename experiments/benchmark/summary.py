@@ -45,7 +45,8 @@ def _at_the_mark(runs: list[dict[str, Any]]) -> tuple[str, float, float]:
     )
     if steps < math.inf:
         return "", steps, seconds
-    return "> ", *(median(run["curve"][-1][i] for run in runs) for i in (0, 1))  # type: ignore[return-value]
+    steps, seconds = (median(run["curve"][-1][i] for run in runs) for i in (0, 1))
+    return "> ", steps, seconds
 
 
 def plot(results: Results, path: Path) -> None:

@@ -1,6 +1,4 @@
-"""The examples of docs/simulators.md and generative.md, and the studies that they quote."""
-
-import re
+"""The studies that docs/simulators.md quotes."""
 
 import gymnasium as gym
 import numpy as np
@@ -11,17 +9,6 @@ from experiments import figure1
 from experiments.ranking import coverage, lake
 from mbrl_il import FiniteMDP
 from mbrl_il.states import StateAccess
-from tests.test_run_docs import DOCS
-
-
-@pytest.mark.parametrize("page", ["simulators.md", "generative.md"])
-def test_the_python_examples_run(page):
-    examples = re.findall("```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    first = {}
-    exec(examples[0], first)
-    exec(examples[1], {})  # it asserts its own result
-    assert len(first["agent"].data) == first["agent"].metrics[-1]["real_steps"] > 0
-    assert page != "simulators.md" or first["ranking"][0].name == "close"
 
 
 def test_the_advantage_rises_with_the_transition_error():

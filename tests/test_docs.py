@@ -1,8 +1,9 @@
-"""The examples of docs/runs.md, cli.md and sweeps.md."""
+"""The examples of the README and the docs."""
 
 import re
 import shlex
 import sys
+import types
 from dataclasses import fields
 from pathlib import Path
 
@@ -18,8 +19,21 @@ from tests.run_toys import timeless
 DOCS = Path(__file__).parents[1] / "docs"
 
 
+PAGES = ["../README.md", *sorted(page.name for page in DOCS.glob("*.md"))]
+# What each page's prose promises of its examples, beyond their own assertions.
+PROMISES = {
+    "runs.md": lambda page: len(page.agent.data) == 1000 and page.run.agent.score > 0.7,
+    "simulators.md": lambda page: page.ranking[0].name == "close",
+    "losses.md": lambda page: abs(page.agent.model.weights[0] - 0.75) < 0.1,
+}
+
+
+def examples(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
 def example(page, language):
-    return re.search(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[1]
+    return examples(page, language)[0]
 
 
 @pytest.fixture(autouse=True)
@@ -28,9 +42,20 @@ def working_directory(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
-def test_the_python_example():
-    exec(example("runs.md", "python"), names := {})
-    assert len(names["agent"].data) == 1000 and names["run"].agent.score > 0.7
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")])
+def test_the_python_examples_run_and_keep_their_promises(page, monkeypatch):
+    module = types.ModuleType("example")
+    module.__file__ = str(Path("example.py").resolve())
+    monkeypatch.setitem(sys.modules, "example", module)
+    exec("\n".join(examples(page, "python")), vars(module))
+    assert page not in PROMISES or PROMISES[page](module)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files(page):
+    path = DOCS / page
+    links = re.findall(r"\]\((?!http|#)([\w./-]+)", path.read_text())
+    assert [link for link in links if not (path.parent / link).exists()] == []
 
 
 def test_the_config_and_the_flags_make_the_same_run():

@@ -1,0 +1,70 @@
+"""The defaults that differ for a Box of three or more actions."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import mbrl_il
+from mbrl_il.planners.imagination import Starts
+from mbrl_il.randomness import derive_rng
+
+QUICK = {"learner.updates": 2, "planner.iterations": 1, "eval_episodes": 0, "track_regret": False}
+
+
+class Mover(gym.Env):
+    """Each actuator moves one coordinate, and all should reach 1."""
+
+    def __init__(self, actuators):
+        self.action_space = spaces.Box(-1, 1, (actuators,))
+        self.observation_space = spaces.Box(-3, 3, (actuators,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-1, 1, self.action_space.shape).astype(np.float32)
+        return self.x, {}
+
+    def step(self, action):
+        self.x = np.clip(self.x + 0.2 * action, -3, 3)
+        return self.x, -float(np.square(self.x - 1).sum()), False, False, {}
+
+
+def test_four_actuators_are_learned():
+    env = Mover(4)
+    agent = mbrl_il.train(env, steps=600, eval_episodes=0)
+    obs, _ = env.reset(seed=0)
+    for _ in range(20):
+        obs, *_ = env.step(agent.predict(obs)[0])
+    np.testing.assert_allclose(obs, 1, atol=0.3)
+
+
+@pytest.mark.parametrize(
+    ("actuators", "options", "gamma", "planned", "starts"),
+    [
+        (2, {}, 0.99, [0.99, 0.99], [0, 1000, 2000]),
+        # Sight is 1200 / 40 and then 2400 / 40 steps. Episodes pass 100 steps after 2,000.
+        (3, {}, 0.996, [29 / 30, 59 / 60], [*range(0, 2001, 100), 2105, 2215, 2331]),
+        (
+            3,
+            {"gamma": 0.98, "planner.short_sighted": False, "collector.short_episodes": False},
+            0.98,
+            [0.98, 0.98],
+            [0, 1000, 2000],
+        ),
+    ],
+)
+def test_sight_and_episodes_grow_with_the_data(actuators, options, gamma, planned, starts):
+    agent = mbrl_il.train(Mover(actuators), steps=2400, round_steps=1200, **QUICK | options)
+    rows = agent.data.all()
+    assert agent.problem.gamma == gamma
+    assert [row["planner/gamma"] for row in agent.metrics] == pytest.approx(planned)
+    assert (rows.step == 0).nonzero().flatten().tolist() == starts
+    assert (rows.truncated.nonzero().flatten() + 1).tolist() == starts[1:]
+    assert not rows.terminated.any()
+
+
+@pytest.mark.parametrize(("recent", "mean"), [(False, 1 / 2), (True, 1 / 1.4)])
+def test_starts_can_favour_recent_states(recent, mean):
+    starts = Starts(torch.linspace(0, 1, 1000)[:, None], 20_000, derive_rng(0), recent=recent)
+    assert starts.obs.mean().item() == pytest.approx(mean, abs=0.01)

@@ -50,8 +50,11 @@ def distracted(
 
     Args:
         noise: Of the actions, as `ActionNoise` takes it.
-        levels: If above 0, the number of discrete values that replace each Box action.
+        levels: If above 0, this many actions, from the lowest to the highest, replace the Box.
     """
     made = gym.make(env, disable_env_checker=True)
-    made = gym.wrappers.DiscretizeAction(made, levels) if levels else made
+    if levels:
+        box: Any = made.action_space
+        actions = np.linspace(box.low, box.high, levels, dtype=box.dtype)
+        made = gym.wrappers.TransformAction(made, actions.__getitem__, gym.spaces.Discrete(levels))
     return Distractors(ActionNoise(made, noise) if noise else made, count)

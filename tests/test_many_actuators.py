@@ -11,6 +11,8 @@ from mbrl_il.planners.imagination import Starts
 from mbrl_il.randomness import derive_rng
 
 QUICK = {"learner.updates": 2, "planner.iterations": 1, "eval_episodes": 0, "track_regret": False}
+GROWING = [*range(0, 1601, 40), 1640, 1682, 1725, 1769, 1814, 1860, 1907, 1955, 2005, 2056, 2108]
+GROWING += [2162, 2217, 2273, 2331, 2390]
 
 
 class Mover(gym.Env):
@@ -43,8 +45,8 @@ def test_four_actuators_are_learned():
     ("actuators", "options", "gamma", "planned", "starts"),
     [
         (2, {}, 0.99, [0.99, 0.99], [0, 1000, 2000]),
-        # Sight is 1200 / 40 and then 2400 / 40 steps. Episodes pass 100 steps after 2,000.
-        (3, {}, 0.996, [29 / 30, 59 / 60], [*range(0, 2001, 100), 2105, 2215, 2331]),
+        # Sight is 1200 / 40 and then 2400 / 40 steps. Episodes pass 40 steps after 1,600.
+        (3, {}, 0.996, [29 / 30, 59 / 60], GROWING),
         (
             3,
             {"gamma": 0.98, "planner.short_sighted": False, "collector.short_episodes": False},

@@ -77,7 +77,7 @@ def plot(results: Results, path: Path) -> None:
     figure = Figure(figsize=(13, 3.8), layout="constrained")
     panels = figure.subplots(1, len(_PANELS))
     for axes, (title, cells) in zip(panels, _PANELS.items(), strict=True):
-        cap = CELLS[next(iter(cells.values()))].steps
+        cap = max(CELLS[name].steps for name in cells.values())
         for position, name in enumerate(cells.values()):
             for loss, trials in results.get(name, {}).items():
                 shift = 0.22 * list(_COLOURS).index(loss) - 0.11

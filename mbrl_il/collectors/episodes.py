@@ -11,7 +11,6 @@ from mbrl_il.policies import UniformPolicy
 from mbrl_il.randomness import Rng, draw_seed
 
 _MIN_SLACK, _RELATIVE_SLACK = 25, 0.05
-_LEAST_EPISODE = 100
 
 
 class MixedCollector(Collector):
@@ -45,13 +44,14 @@ class EpisodeCollector(MixedCollector):
     changes hands once its policy is well ahead of its share.
 
     Args:
-        short_episodes: Cut episodes at 100 steps or 5% of the steps so far, whichever is more, so
-            that few are spent stuck after a fall. By default, for a Box of three or more actions.
+        short_episodes: Cut episodes at a length that grows with the steps so far, so that few are
+            spent stuck in one place. By default, with many actuators.
     """
 
     taken = 0
     lead = 0.0  # exploratory steps beyond their share
     exploring = False
+    can_end = False  # whether an episode has terminated
 
     def __init__(
         self,
@@ -72,8 +72,15 @@ class EpisodeCollector(MixedCollector):
                 self.exploring = self.lead <= 0 < self.explore_share
             obs = system.reset(draw_seed(rng)) if system.obs is None else system.obs
             acting = self._exploratory if self.exploring else policy
-            limit = max(_LEAST_EPISODE, self.taken // 20) if self.short_episodes else math.inf
-            system.step(acting.act(obs, rng), exploratory=self.exploring, limit=limit)
+            system.step(acting.act(obs, rng), exploratory=self.exploring, limit=self._limit())
             self.taken += 1
             self.lead += self.exploring - self.explore_share
-        return system.take()
+        batch = system.take()
+        self.can_end = self.can_end or bool(batch.terminated.any())
+        return batch
+
+    def _limit(self) -> float:
+        """Where a fall ends the episode, nothing stays stuck, and the fall needs time to show."""
+        if not self.short_episodes:
+            return math.inf
+        return max(100, self.taken // 20) if self.can_end else max(40, self.taken // 40)

@@ -18,6 +18,7 @@ from mbrl_il.randomness import Rng
 
 _BASE_WIDTH = 64  # wider layers take smaller steps
 _LEAST_SIGHT, _STEPS_PER_SIGHT = 30, 40  # 1 / (1 - γ) at first, and real steps that add 1 to it
+_COOLING_A_STEP, _MOST_COOLING = 6e-5, 0.9
 
 
 class ActorCritic(Planner):
@@ -33,6 +34,8 @@ class ActorCritic(Planner):
         short_sighted: Discount more steeply than γ until there is much data, since far sight on
             little data settles for standing still. By default, with many actuators.
     """
+
+    cooling = 0.0  # below the actor's target entropy
 
     def __init__(
         self,
@@ -77,6 +80,8 @@ class ActorCritic(Planner):
         if self.short_sighted:
             gamma = min(gamma, 1 - 1 / max(_LEAST_SIGHT, len(data) / _STEPS_PER_SIGHT))
         caution = Caution(model, real, gamma, ranges=not gait)
+        if gait and not caution.can_end:  # noise teaches balance, and otherwise only costs speed
+            self.cooling = min(_COOLING_A_STEP * len(data), _MOST_COOLING)
         starts = Starts(real.obs, self.rollouts, rng, recent=gait)
         iterations = self.iterations or default_iterations(data, self.actor.iterations)
         annealed = annealing(data) * _BASE_WIDTH / max([_BASE_WIDTH, *self.hidden])

@@ -27,10 +27,10 @@ class Caution:
         self.model, self.gamma = model, gamma
         low, high = torch.cat([real.obs, real.next_obs[~real.terminated]]).aminmax(dim=0)
         self.middle, self.gain = (low + high) / 2, inverse((high - low) / 2)
-        can_end = bool(real.terminated.any())
-        self.ranges = ranges and can_end
+        self.can_end = bool(real.terminated.any())
+        self.ranges = ranges and self.can_end
         self.poor = float(real.reward.quantile(0.05)) / (1 - gamma)
-        self.poor = min(self.poor, 0) if can_end else self.poor
+        self.poor = min(self.poor, 0) if self.can_end else self.poor
         self.usual = 0.0
         if len(real) >= _CALIBRATION_ROWS:
             some = real[:: len(real) // _CALIBRATION_ROWS]

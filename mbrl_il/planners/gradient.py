@@ -44,7 +44,7 @@ class GradientPlanner(ActorCritic):
         if value.scale > 0:
             gain = returns[0].mean() / value.scale + self.temperature * entropy
             self.optimiser.minimise(-gain, rate)
-            shortfall = max(-1.0, min(1.0, actor.target_entropy - entropy.item()))
+            shortfall = max(-1.0, min(1.0, actor.target_entropy - self.cooling - entropy.item()))
             warmer = self.temperature * math.exp(_TEMPERATURE_RATE * shortfall)
             self.temperature = min(max(warmer, 1e-5), 10.0)
         return rollout, returns

@@ -166,15 +166,17 @@ def test_the_vec_env_tells_cuts_from_terminations(continues, steps, truncated):
     assert infos[1]["terminal_observation"].tolist() == [4]
 
 
-@pytest.mark.parametrize("can_end", [False, True])
-def test_states_beyond_the_survivors_are_doubted_only_where_episodes_end(can_end):
+@pytest.mark.parametrize(
+    ("can_end", "columns", "doubted"), [(False, 1, False), (True, 6, True), (True, 7, False)]
+)
+def test_states_beyond_the_survivors_are_doubted_only_where_episodes_end(can_end, columns, doubted):
     problem = Problem(BOX, DISCRETE)
-    caution = Caution(Stay(1), rows(torch.tensor([[-1.0], [1.0]]), can_end), 0.9)
-    reached = torch.tensor([[0.5], [3.0]]).expand(2, 2, 1)
+    caution = Caution(Stay(1), rows(torch.tensor([[-1.0], [1.0]]).expand(2, columns), can_end), 0.9)
+    reached = torch.tensor([[0.5], [3.0]]).expand(2, 2, columns)
     rollout = Rollout(reached, torch.ones(1, 2), torch.ones(1, 2))
     inside, outside = caution.apply(rollout, UniformPolicy(problem.actions)).continues[0]
     assert inside == 1
-    assert (outside < 0.5) == can_end
+    assert (outside < 0.5) == doubted
 
 
 class Unsure(Stay):

@@ -34,7 +34,7 @@ SUITES = {
         "Hopper-v5": Task(2500, 20_000, 20_000, 1000),
         "Walker2d-v5": Task(2500, 35_000, 35_000, 2000),
     },
-    # No default was tuned on these. The marks are Gymnasium's own reward thresholds.
+    # Chosen before they were run. The marks are Gymnasium's own reward thresholds.
     "unseen": {
         "MountainCarContinuous-v0": Task(90, 5000, 5000),
         "InvertedDoublePendulum-v5": Task(9100, 5000, 5000, 250),

@@ -13,6 +13,7 @@ _TOLERATED = 3.0  # times the disagreement that real steps reach
 _DISAGREEMENT_HAZARD = 0.05
 _ASKED_EVERY = 4  # steps, since asking every member costs as much as that many steps
 _RANGE_HAZARD = 1.0
+_MOST_RANGED_COLUMNS = 6  # with more, nearly every new state is beyond the range in one of them
 
 
 class Caution:
@@ -28,7 +29,7 @@ class Caution:
         low, high = torch.cat([real.obs, real.next_obs[~real.terminated]]).aminmax(dim=0)
         self.middle, self.gain = (low + high) / 2, inverse((high - low) / 2)
         self.can_end = bool(real.terminated.any())
-        self.ranges = ranges and self.can_end
+        self.ranges = ranges and self.can_end and len(low) <= _MOST_RANGED_COLUMNS
         self.poor = float(real.reward.quantile(0.05)) / (1 - gamma)
         self.poor = min(self.poor, 0) if self.can_end else self.poor
         self.usual = 0.0

@@ -1,6 +1,7 @@
 """Race mbrl-il against its peers, and write a table and learning curves for each suite.
 
-Finished runs are kept in --out, so an interrupted benchmark goes on where it stopped.
+Finished runs are kept in --out, so an interrupted benchmark goes on where it stopped, and the
+table covers all that the folder holds.
 """
 
 import argparse
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from experiments.benchmark.methods import entrants, race
 from experiments.benchmark.race import SUITES
-from experiments.benchmark.summary import KEPT, OURS, Results, plot, table
+from experiments.benchmark.summary import KEPT, OURS, plot, read_results, table
 from experiments.stored import stored
 
 FIRST_SEED = 1000
@@ -37,11 +38,9 @@ def main(arguments: list[str] | None = None) -> None:
     context = multiprocessing.get_context("forkserver")
     preloaded = ["experiments.benchmark.methods", "mbrl_il.runs.run", "torch._dynamo"]
     context.set_forkserver_preload(preloaded)
-    results: Results = {}
     with context.Pool(args.workers, maxtasksperchild=1) as pool:
-        calls = [(args.out, race, *job) for job in jobs]
-        for (task, method, *_), run in zip(jobs, pool.starmap(stored, calls, 1), strict=True):
-            results.setdefault(task, {}).setdefault(method, []).append(run)
+        pool.starmap(stored, [(args.out, race, *job) for job in jobs], 1)
+    results = read_results(args.out, SUITES[args.suite])
     print(text := table(results))
     (args.out / f"{args.suite}.md").write_text(text + "\n")
     plot(results, args.out / f"{args.suite}.png")

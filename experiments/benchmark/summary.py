@@ -1,6 +1,8 @@
 """The table and the learning curves of a benchmark."""
 
+import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -13,6 +15,19 @@ from experiments.benchmark.race import TASKS
 OURS, KEPT = "mbrl-il", "kept"
 Results = dict[str, dict[str, list[dict[str, Any]]]]  # task, method, seed
 _COLOURS = {OURS: "C3", "PPO": "C0", "DQN": "C2", "SAC": "C1", "CrossQ": "C4", "MBPO": "C5"}
+
+
+def read_results(folder: Path, tasks: Iterable[str]) -> Results:
+    """Every stored run of `tasks`. Of two with one seed, the one that was given more time."""
+    results: Results = {}
+    for task in tasks:
+        for method in (OURS, KEPT, *list(_COLOURS)[1:]):
+            paths = folder.glob(f"race-{task}-{method}-*.json")
+            by_limit = sorted(paths, key=lambda path: float(path.stem.split("-")[-1]))
+            if by_seed := {path.stem.split("-")[-2]: path for path in by_limit}:
+                runs = [json.loads(path.read_text()) for path in by_seed.values()]
+                results.setdefault(task, {})[method] = runs
+    return results
 
 
 def table(results: Results) -> str:
@@ -60,7 +75,7 @@ def plot(results: Results, path: Path) -> None:
             panel.axhline(TASKS[task].mark, color="grey", linestyle=":")
             panel.set(xscale="log", xlabel=label)
             panel.spines[["top", "right"]].set_visible(False)
-            for method in methods.keys() & _COLOURS.keys():
+            for method in (name for name in _COLOURS if name in methods):
                 curves = [np.array(run["curve"]) for run in methods[method]]
                 end = max(curve[-1, axis] for curve in curves)
                 grid = np.geomspace(min(curve[0, axis] for curve in curves), end, 100)

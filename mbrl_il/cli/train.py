@@ -59,8 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     options = _options(args)
     out = options.pop("out", None)
-    env = Settings.checked(options).env
-    out = new_folder(str(env)) if out is None else Path(str(out))
+    Settings.checked(options)  # before torch is waited for
+    out = new_folder(str(options.get("env") or "logs")) if out is None else Path(str(out))
 
     from mbrl_il.runs.training import train
 

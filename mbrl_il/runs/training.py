@@ -37,11 +37,12 @@ def resume(out: str | Path, *, progress: bool | None = None, **changes: Any) -> 
 def _finish(run: Run, progress: bool | None) -> Agent:
     hidden = None if progress is None else not progress
     total, done = run.settings.steps, run.system.steps
-    bar = tqdm(desc="real steps", total=total, initial=done, unit="step", disable=hidden)
+    counted = "real steps" if total else "logged steps"
+    bar = tqdm(desc=counted, total=total, initial=done, unit="step", disable=hidden)
     with sigterm_as_exit(), bar, closing(iter(run)) as rounds:
         for _, row in rounds:
             if "eval/return" in row:
                 scores = f"return {row['eval/return']:.4g}, best {run.agent.score:.4g}"
                 bar.set_postfix_str(scores, refresh=False)
-            bar.update(run.system.steps - bar.n)
+            bar.update((run.system.steps if total else len(run.data)) - bar.n)
     return run.agent

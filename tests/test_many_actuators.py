@@ -66,6 +66,12 @@ def test_sight_and_episodes_grow_with_the_data(actuators, options, gamma, planne
     assert not rows.terminated.any()
 
 
+def test_episodes_with_a_rare_reward_are_not_cut_after_the_first_round():
+    env = gym.wrappers.TransformReward(Mover(3), lambda reward: float(reward > -0.01))
+    agent = mbrl_il.train(env, steps=300, **QUICK)
+    assert (agent.data.all().step == 0).nonzero().flatten().tolist() == [0, 40]
+
+
 @pytest.mark.parametrize(("recent", "mean"), [(False, 1 / 2), (True, 1 / 1.4)])
 def test_starts_can_favour_recent_states(recent, mean):
     starts = Starts(torch.linspace(0, 1, 1000)[:, None], 20_000, derive_rng(0), recent=recent)

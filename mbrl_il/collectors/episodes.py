@@ -52,6 +52,7 @@ class EpisodeCollector(MixedCollector):
     lead = 0.0  # exploratory steps beyond their share
     exploring = False
     can_end = False  # whether an episode has terminated
+    sparse = False  # whether most of the last round's rewards were alike
 
     def __init__(
         self,
@@ -77,10 +78,11 @@ class EpisodeCollector(MixedCollector):
             self.lead += self.exploring - self.explore_share
         batch = system.take()
         self.can_end = self.can_end or bool(batch.terminated.any())
+        self.sparse = len(batch.reward.unique()) <= n / 2
         return batch
 
     def _limit(self) -> float:
         """Where a fall ends the episode, nothing stays stuck, and the fall needs time to show."""
-        if not self.short_episodes:
+        if not self.short_episodes or self.sparse:  # a rare reward may lie past any cut
             return math.inf
         return max(100, self.taken // 20) if self.can_end else max(40, self.taken // 40)

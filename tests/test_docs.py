@@ -17,14 +17,20 @@ from mbrl_il.runs.sweep.jobs import plan_jobs
 from tests.run_toys import timeless
 
 DOCS = Path(__file__).parents[1] / "docs"
-
-
 PAGES = ["../README.md", *sorted(page.name for page in DOCS.glob("*.md"))]
+
+
+def trained(page):
+    return len(page.agent.data) == page.agent.metrics[-1]["real_steps"] > 0
+
+
 # What each page's prose promises of its examples, beyond their own assertions.
 PROMISES = {
     "runs.md": lambda page: len(page.agent.data) == 1000 and page.run.agent.score > 0.7,
-    "simulators.md": lambda page: page.ranking[0].name == "close",
-    "losses.md": lambda page: abs(page.agent.model.weights[0] - 0.75) < 0.1,
+    "simulators.md": lambda page: trained(page) and page.ranking[0].name == "close",
+    "generative.md": trained,
+    "extending.md": trained,
+    "losses.md": lambda page: trained(page) and abs(page.agent.model.weights[0] - 0.75) < 0.1,
 }
 
 
@@ -49,6 +55,11 @@ def test_the_python_examples_run_and_keep_their_promises(page, monkeypatch):
     monkeypatch.setitem(sys.modules, "example", module)
     exec("\n".join(examples(page, "python")), vars(module))
     assert page not in PROMISES or PROMISES[page](module)
+
+
+@pytest.mark.parametrize("page", ["finite.md", "logs.md", "simulators.md", "generative.md"])
+def test_no_example_escapes_the_run(page):
+    assert len(examples(page, "python")) == 2
 
 
 @pytest.mark.parametrize("page", PAGES)

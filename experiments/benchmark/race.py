@@ -34,8 +34,14 @@ SUITES = {
         "Hopper-v5": Task(2500, 20_000, 20_000, 1000),
         "Walker2d-v5": Task(2500, 35_000, 35_000, 2000),
     },
-    # Chosen before they were run. The marks are Gymnasium's own reward thresholds.
+    # Chosen, with their marks and budgets, before they were run. Tune nothing on them.
     "unseen": {
+        "LunarLander-v3": Task(200, 20_000, 20_000, 500),
+        "Pusher-v5": Task(-35, 10_000, 10_000, 500),
+        "Ant-v5": Task(2000, 20_000, 20_000, 2000),
+    },
+    # The marks are Gymnasium's own reward thresholds.
+    "other": {
         "MountainCarContinuous-v0": Task(90, 5000, 5000),
         "InvertedDoublePendulum-v5": Task(9100, 5000, 5000, 250),
         "Reacher-v5": Task(-3.75, 5000, 5000, 250),

@@ -5,6 +5,7 @@ that is extended goes on as a longer one would have.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # `--help` lists the names, and must not wait for torch
@@ -61,15 +62,48 @@ def uses_table(problem: "Problem", steps: int) -> bool:
     return 0 < problem.pairs <= MAX_TABLE_PAIRS and visitable
 
 
-def many_actuators(problem: "Problem") -> bool:
-    """Such a system must coordinate its actuators, and has many poor ways to do so. Its defaults
-    first look and act over short spans, which grow with the data."""
-    return not problem.actions.finite and problem.actions.width >= 3
+@dataclass(frozen=True)
+class Tuning:
+    """The defaults of the components on networks that depend on the kind of action."""
+
+    gamma: float = 0.99
+    explorer: str = "curious"
+    gait: bool = False  # look and act over short spans at first, and dare to leave the data's range
+    model_layers: int = 2
+    updates: Callable[[int], int] = lambda fresh: min(100 + fresh, 1000)  # of the model, a round
+    batch_size: int = 64
+    rate: float = 0.01
+    decay: float = 0.01
+    recency: float = 0.0  # of the model's rows; see `randomness.late_integers`
+    start_recency: float = 0.0  # of the real states that rollouts start at
+    carried: float = 0.5  # the share of rollouts that go on from where the last ones ended
+    sharp_critic: bool = False
 
 
-def default_gamma(problem: "Problem") -> float:
-    """A gait that is planned for 100 steps ahead trades its balance for speed."""
-    return 0.996 if many_actuators(problem) else 0.99
+_FEW_ACTUATORS = Tuning()
+# A choice among a few actions needs a less precise model than a continuous one, but a value that
+# shows where the best choice changes.
+_CHOICES = Tuning(updates=lambda fresh: min(max(50, fresh), 1000), carried=0.8, sharp_critic=True)
+# Such a system must coordinate its actuators, and has many poor ways to do so.
+_MANY_ACTUATORS = Tuning(
+    gamma=0.996,  # a gait that is planned for 100 steps ahead trades its balance for speed
+    explorer="noisy",
+    gait=True,
+    model_layers=3,
+    updates=lambda fresh: min(200 + fresh, 1200),
+    batch_size=128,
+    rate=0.008,
+    decay=0.05,
+    recency=2 / 3,
+    start_recency=1.5,
+    sharp_critic=True,
+)
+
+
+def tuning(problem: "Problem") -> Tuning:
+    if problem.actions.finite:
+        return _CHOICES
+    return _MANY_ACTUATORS if problem.actions.width >= 3 else _FEW_ACTUATORS
 
 
 def default_names(problem: "Problem", steps: int) -> dict[str, str]:
@@ -77,8 +111,7 @@ def default_names(problem: "Problem", steps: int) -> dict[str, str]:
     if uses_table(problem, steps):
         learner, planner, explorer = "counts", "vi", "rare-pairs"
     else:
-        learner, planner = "leader", "gradient"
-        explorer = "noisy" if many_actuators(problem) else "curious"
+        learner, planner, explorer = "leader", "gradient", tuning(problem).explorer
     return {"learner": learner, "planner": planner, "collector": "episodes", "explorer": explorer}
 
 

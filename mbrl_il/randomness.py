@@ -34,6 +34,13 @@ def integers(high: int, shape: tuple[int, ...], rng: Rng) -> torch.Tensor:
     return torch.randint(high, shape, generator=rng, device=rng.device)
 
 
+def late_integers(high: int, n: int, recency: float, rng: Rng) -> torch.Tensor:
+    """`n` integers below `high`, each as likely as its size to the power of `recency`."""
+    if not recency:
+        return integers(high, (n,), rng)
+    return (high * uniform((n,), rng) ** (1 / (1 + recency))).long().clamp(max=high - 1)
+
+
 def categorical(prob: torch.Tensor, rng: Rng) -> torch.Tensor:
     """One index per row of `prob` [..., K]. Several times faster than `torch.multinomial`."""
     cumulative = prob.cumsum(-1)

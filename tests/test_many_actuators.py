@@ -72,7 +72,7 @@ def test_episodes_with_a_rare_reward_are_not_cut_after_the_first_round():
     assert (agent.data.all().step == 0).nonzero().flatten().tolist() == [0, 40]
 
 
-@pytest.mark.parametrize(("recent", "mean"), [(False, 1 / 2), (True, 1 / 1.4)])
-def test_starts_can_favour_recent_states(recent, mean):
-    starts = Starts(torch.linspace(0, 1, 1000)[:, None], 20_000, derive_rng(0), recent=recent)
+@pytest.mark.parametrize(("recency", "mean"), [(0, 1 / 2), (1.5, 1 / 1.4)])
+def test_starts_can_favour_recent_states(recency, mean):
+    starts = Starts(torch.linspace(0, 1, 1000)[:, None], 20_000, derive_rng(0), recency=recency)
     assert starts.obs.mean().item() == pytest.approx(mean, abs=0.01)

@@ -2,6 +2,7 @@
 
 import random
 import tempfile
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -141,8 +142,46 @@ def rows(obs, terminated=False):
 @pytest.mark.parametrize(("reward", "expected"), [(1, 10), (0, 0)])
 def test_a_cut_rollout_is_not_a_termination(kind, reward, expected):
     planner = kind(Problem(BOX, DISCRETE, 0.9), horizon=5, iterations=120, rollouts=8)
-    planner.update(Stay(reward), Dataset(rows(torch.zeros(5, 1))), derive_rng(0))
+    real = replace(rows(torch.zeros(5, 1)), reward=torch.arange(5.0))  # so there is cause to plan
+    planner.update(Stay(reward), Dataset(real), derive_rng(0))
     assert planner.plan().value(torch.zeros(1, 1)).item() == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("model", "rule", "rollouts"),
+    [(Stay(1), None, 1), (Stay(2), None, 9), (Stay(1, 0.5), None, 9), (Stay(1), print, 9)],
+)
+def test_planning_waits_while_no_step_differs_from_another(model, rule, rollouts, monkeypatch):
+    planner, calls = GradientPlanner(Problem(BOX, BOX, 0.9, reward=rule), iterations=9), []
+    improve = planner.improve
+    monkeypatch.setattr(planner, "improve", lambda *given: calls.append(1) or improve(*given))
+    planner.update(model, Dataset(rows(torch.zeros(5, 1))), derive_rng(0))
+    assert len(calls) == rollouts
+    if rollouts == 1:
+        assert planner.plan().value(torch.zeros(1, 1)).item() == pytest.approx(10)
+
+
+class Lock(gym.Env):
+    """Only the third right choice in a row pays. A wrong one pays a little, and starts over."""
+
+    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.right = 0
+        return 0, {}
+
+    def step(self, action):
+        correct = action == self.right % 2
+        reward = 0.1 if not correct else 3.0 * (self.right == 2)
+        self.right = (self.right + 1) % 3 if correct else 0
+        return self.right, reward, False, False, {}
+
+
+def test_a_delayed_reward_is_learned_from_discrete_observations():
+    agent = train(Lock(), "gradient", 300, model="ensemble", explorer="uniform")
+    chances = agent.policy.probabilities(torch.arange(3.0)[:, None], agent.problem.actions)
+    assert (chances[[0, 1, 2], [0, 1, 0]] > 0.9).all()
 
 
 def test_lambda_returns():

@@ -5,7 +5,7 @@ import math
 from mbrl_il.collectors.explorers import Uniform
 from mbrl_il.core import Collector, Exploration, Explorer, Model, Plan, Policy, Problem
 from mbrl_il.data import Dataset, Transitions
-from mbrl_il.defaults import many_actuators
+from mbrl_il.defaults import tuning
 from mbrl_il.errors import InputError
 from mbrl_il.policies import UniformPolicy
 from mbrl_il.randomness import Rng, draw_seed
@@ -63,7 +63,7 @@ class EpisodeCollector(MixedCollector):
         short_episodes: bool | None = None,
     ) -> None:
         super().__init__(problem, explorer=explorer, explore_share=explore_share)
-        self.short_episodes = many_actuators(problem) if short_episodes is None else short_episodes
+        self.short_episodes = tuning(problem).gait if short_episodes is None else short_episodes
 
     def collect(self, policy: Policy, n: int, rng: Rng) -> Transitions:
         system = self.system

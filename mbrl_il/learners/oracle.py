@@ -15,7 +15,7 @@ from mbrl_il.models.ensemble import Ensemble
 from mbrl_il.models.learned_table import MAX_ENTRIES, FullTable
 from mbrl_il.models.trainable import TrainableModel
 from mbrl_il.networks import frozen_copy
-from mbrl_il.randomness import Rng, derive_rng, integers
+from mbrl_il.randomness import Rng, derive_rng, integers, late_integers
 
 _POOL = 50_000  # rows that one round samples from, at most
 
@@ -33,7 +33,8 @@ class Oracle:
         index = torch.arange(len(data), device=rng.device)
         self.pooled, self.fresh = min(len(data), _POOL), len(data.latest())
         if len(data) > _POOL:
-            index = torch.cat([integers(len(data), (_POOL,), rng), index[data.offsets[-2] :]])
+            pool = integers(len(data), (_POOL,), rng).sort().values
+            index = torch.cat([pool, index[data.offsets[-2] :]])
         rows = data.all()[index]
         if len(values) > 1:
             ends = index.new_tensor(data.offsets[1:])
@@ -49,9 +50,9 @@ class Oracle:
         # A flat value can leave a loss with nothing to say. Its gradient is then 0, not an error.
         return loss + 0 * sum(tensor.sum() for tensor in self.model.parameters())
 
-    def sample(self, n: int) -> Transitions:
-        """`n` rows from all the rounds so far."""
-        return self.rows[integers(self.pooled, (n,), self.rng)]
+    def sample(self, n: int, recency: float = 0.0) -> Transitions:
+        """`n` rows from all the rounds so far. Row i is as likely as i ** `recency`."""
+        return self.rows[late_integers(self.pooled, n, recency, self.rng)]
 
     def newest(self, size: int | None = None) -> list[Transitions]:
         """The latest round's rows, in batches of `size` or all in one.

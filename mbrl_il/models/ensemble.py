@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from mbrl_il.core import Outcomes, Problem, Step
 from mbrl_il.data import Transitions
+from mbrl_il.defaults import tuning
 from mbrl_il.models.trainable import DensityModel, Forecast
 from mbrl_il.networks import MLP, Inputs, annealing, inverse, moments
 from mbrl_il.randomness import Rng, categorical, normal
@@ -26,7 +27,8 @@ class Ensemble(DensityModel):
 
     Args:
         members: The number of networks.
-        hidden: Their hidden layers. By default two, wider for larger spaces.
+        hidden: Their hidden layers. By default two, or three with many actuators, and wider for
+            larger spaces.
         linear: Add a linear map from inputs to outputs, which extrapolates well from few steps.
     """
 
@@ -53,7 +55,8 @@ class Ensemble(DensityModel):
         targets = len(observations.continuous) + 1
         self.classes = [observations.sizes[column] for column in observations.categorical]
         self.heads = [targets, targets, 1, sum(self.classes)]  # mean, log std, end, classes
-        hidden = [64 if width <= 12 else 128] * 2 if hidden is None else hidden
+        if hidden is None:
+            hidden = [64 if width <= 12 else 128] * tuning(problem).model_layers
         self.network = MLP([width, *hidden, sum(self.heads)], members=members, output_gain=0.1)
         self.linear = MLP([width, targets], members=members, output_gain=0.0) if linear else None
         for name in ("target_mean", "target_scale", "target_gain"):

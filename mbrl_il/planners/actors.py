@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mbrl_il.core import Model, Policy, Problem, Step
+from mbrl_il.core import Policy, Problem
 from mbrl_il.networks import MLP, Inputs
-from mbrl_il.randomness import Rng, categorical, integers, normal
+from mbrl_il.randomness import Rng, categorical, normal
 from mbrl_il.spaces import Codec
 
 _GAIN = 3.0  # lets an action reach its limits in few updates
@@ -20,6 +20,7 @@ class Actor(Policy, nn.Module):
 
     rate: float
     iterations: int  # in a round of 50 steps
+    growth = 0.5  # of the iterations, as a power of the round's size
     horizon, rollouts = 12, 64
 
     def __init__(self, problem: Problem, inputs: Inputs, sizes: Sequence[int]) -> None:
@@ -47,11 +48,11 @@ class GaussianActor(Actor):
         mean, spread = (_GAIN * self.heads(obs)).chunk(2, -1)
         return self._squash(mean if rng is None else _draw(mean, spread, rng))
 
-    def step(self, model: Model, obs: Tensor, rng: Rng) -> tuple[Step, Tensor]:
-        """A differentiable step in the model, and what `entropy` needs to know of it."""
+    def draw(self, obs: Tensor, rng: Rng) -> tuple[Tensor, Tensor]:
+        """A differentiable action, and what `entropy` needs to know of it."""
         mean, spread = (_GAIN * self.heads(obs)).chunk(2, -1)
         raw = _draw(mean, spread, rng)
-        return model.sample(obs, self._squash(raw), rng), torch.stack([raw, spread], -1)
+        return self._squash(raw), torch.stack([raw, spread], -1)
 
     def entropy(self, draws: Tensor) -> Tensor:
         raw, spread = draws.unbind(-1)
@@ -76,7 +77,7 @@ def _draw(mean: Tensor, spread: Tensor, rng: Rng) -> Tensor:
 class CategoricalActor(Actor):
     """An independent choice for each column of the action."""
 
-    rate, iterations, horizon, rollouts = 0.01, 13, 8, 128
+    rate, iterations, growth, horizon, rollouts = 0.007, 8, 1.0, 8, 128
     target_entropy = -0.5
 
     def __init__(self, problem: Problem, inputs: Inputs, hidden: Sequence[int]) -> None:
@@ -87,42 +88,18 @@ class CategoricalActor(Actor):
         self.padding = torch.where(values < self.sizes[:, None], 0.0, -1e9)
 
     def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
-        logits = self._logits(obs)
+        logits = self.logits(obs)
         chosen = logits.argmax(-1) if rng is None else categorical(logits.softmax(-1), rng)
         return chosen + self.actions.low
 
     def probabilities(self, obs: Tensor, actions: Codec) -> Tensor:
         values = (actions.all_rows() - actions.low).long().T.expand(len(obs), -1, -1)
-        return self._logits(obs).softmax(-1).gather(2, values).prod(1)
+        return self.logits(obs).softmax(-1).gather(2, values).prod(1)
 
-    def step(self, model: Model, obs: Tensor, rng: Rng) -> tuple[Step, Tensor]:
-        """The step is that of a sampled action. Its gradient is what shifting probability to
-        another action would change, as the model tells under the same random draws."""
-        n, low = len(obs), self.actions.low
-        logits = self._logits(obs)
-        prob = logits.softmax(-1)
-        chosen = categorical(prob.detach(), rng)
-        rows, column = torch.arange(n, device=obs.device), integers(self.actions.width, (n,), rng)
-        size = self.sizes[column]
-        other = (
-            chosen[rows, column] + 1 + integers(2**30, (n,), rng) % (size - 1).clamp(min=1)
-        ) % size
-        twin = rng.clone_state()
-        taken = model.sample(obs, chosen + low, rng)
-        with torch.no_grad():
-            rival = model.sample(obs, chosen.index_put((rows, column), other) + low, twin)
-        shift = prob[rows, column, other] * (size - 1) * self.actions.width
-        shift = shift - shift.detach()
-        return Step(
-            taken.next_obs.lerp(rival.next_obs, shift[:, None]),
-            taken.reward.lerp(rival.reward, shift),
-            taken.continues.lerp(rival.continues, shift),
-        ), logits
-
-    def entropy(self, draws: Tensor) -> Tensor:
+    def entropy(self, logits: Tensor) -> Tensor:
         """−KL(uniform ‖ policy). Unlike Shannon's, its gradient revives a choice that died out."""
-        log_prob = draws.log_softmax(-1) * (self.padding == 0)
+        log_prob = logits.log_softmax(-1) * (self.padding == 0)
         return (log_prob.sum(-1) / self.sizes + self.sizes.log()).mean(-1)
 
-    def _logits(self, obs: Tensor) -> Tensor:
+    def logits(self, obs: Tensor) -> Tensor:
         return self.heads(obs).unflatten(-1, self.padding.shape) + self.padding

@@ -10,7 +10,8 @@ from mbrl_il.planners.imagination import Rollout
 from mbrl_il.randomness import Rng
 
 _RATE = 0.025
-_MINIBATCHES = 3
+MINIBATCHES = 3
+_SHARP_GAIN = 2.5
 
 
 class ValueNetwork(nn.Module):
@@ -49,11 +50,24 @@ class ValueNetwork(nn.Module):
 
 
 class Critic:
-    def __init__(self, inputs: Inputs, hidden: Sequence[int], device: str) -> None:
+    """`sharp` starts the first layer steep, so that it can follow a value with fine detail."""
+
+    def __init__(
+        self, inputs: Inputs, hidden: Sequence[int], device: str, *, sharp: bool = False
+    ) -> None:
         self.value = ValueNetwork(inputs, hidden).to(device)
+        for tensor in self.value.network.layers()[0] if sharp else ():
+            tensor.detach().mul_(_SHARP_GAIN)
         self.optimiser = Adam(self.value.parameters())
 
-    def fit(self, rollout: Rollout, returns: Tensor, rng: Rng, pace: float = 1.0) -> float:
+    def fit(
+        self,
+        rollout: Rollout,
+        returns: Tensor,
+        rng: Rng,
+        pace: float = 1.0,
+        minibatches: int = MINIBATCHES,
+    ) -> float:
         """One pass over the rollout, at `pace` times the full rate. Returns the relative error."""
         value, returns = self.value, returns.detach().flatten()
         obs, weight = rollout.obs[:-1].detach().flatten(0, 1), rollout.alive()[:-1].flatten()
@@ -62,7 +76,7 @@ class Critic:
             return 0.0
         targets = (returns - value.mean) / value.scale
         order = torch.randperm(len(obs), generator=rng, device=rng.device)
-        for rows in order.chunk(_MINIBATCHES):
+        for rows in order.chunk(minibatches):
             loss = (weight[rows] * (value.standardised(obs[rows]) - targets[rows]).square()).mean()
             self.optimiser.minimise(loss, _RATE * pace)
         return loss.item()

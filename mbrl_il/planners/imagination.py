@@ -8,19 +8,18 @@ from torch import Tensor
 
 from mbrl_il.core import Model, Problem, Step
 from mbrl_il.data import Dataset
-from mbrl_il.randomness import Rng, uniform
+from mbrl_il.randomness import Rng, late_integers, uniform
 
 POOL = 50_000  # real states that one round of planning starts from, at most
-_CARRIED = 0.5  # the share of rollouts that go on from where the last ones ended
 
 
 def default_hidden(problem: Problem) -> list[int]:
     return [64 if problem.observations.feature_width <= 10 else 128] * 2
 
 
-def default_iterations(data: Dataset, base: int) -> int:
-    """Planning effort follows the amount of new data, up to a limit."""
-    return round(base * min(max(len(data.latest()) / 50, 1), 20) ** 0.5)
+def effort(data: Dataset, base: int, growth: float = 0.5) -> int:
+    """`base` for a round of 50 steps. Planning follows the amount of new data, up to a limit."""
+    return round(base * min(max(len(data.latest()) / 50, 1), 20) ** growth)
 
 
 @dataclass(frozen=True)
@@ -64,17 +63,19 @@ def unroll(advance: Callable[[Tensor], Step], starts: Tensor, horizon: int) -> R
 class Starts:
     """Start states: real ones, and the ends of earlier rollouts, where slow drifts show.
 
-    `recent` favours the last rows of `real`, which show where the policy goes now.
+    `recency` favours the last rows of `real`, which show where the policy goes now. `carried` is
+    the share of the rollouts that go on.
     """
 
-    def __init__(self, real: Tensor, n: int, rng: Rng, *, recent: bool = False) -> None:
-        self.real, self.n, self.power = real, n, 0.4 if recent else 1.0
+    def __init__(
+        self, real: Tensor, n: int, rng: Rng, *, recency: float = 0.0, carried: float = 0.5
+    ) -> None:
+        self.real, self.n, self.recency, self.carried = real, n, recency, carried
         self.obs = self._fresh(rng)
 
     def advance(self, rollout: Rollout, rng: Rng) -> None:
-        go_on = uniform((self.n,), rng) < _CARRIED * rollout.alive()[-1]
+        go_on = uniform((self.n,), rng) < self.carried * rollout.alive()[-1]
         self.obs = torch.where(go_on[:, None], rollout.obs[-1].detach(), self._fresh(rng))
 
     def _fresh(self, rng: Rng) -> Tensor:
-        position = len(self.real) * uniform((self.n,), rng) ** self.power
-        return self.real[position.long().clamp(max=len(self.real) - 1)]
+        return self.real[late_integers(len(self.real), self.n, self.recency, rng)]

@@ -24,7 +24,7 @@ from mbrl_il.planners.imagination import (
     POOL,
     Starts,
     default_hidden,
-    default_iterations,
+    effort,
     imagine,
 )
 from mbrl_il.planners.model_vec_env import Adapter, ModelVecEnv
@@ -132,9 +132,7 @@ class SB3Planner(Planner):
         gain = _LARGEST_VALUE * (1 - self.problem.gamma) * inverse(pool.reward.abs().max())
         env = self._env(model, pool.obs, rng, float(gain))
         episodes = self.n_envs * self.horizon
-        steps = (
-            self.imagined_steps or default_iterations(data, 8 if self.on_policy else 4) * episodes
-        )
+        steps = self.imagined_steps or effort(data, 8 if self.on_policy else 4) * episodes
         with borrowed_globals(rng):
             env.action_space.seed(draw_seed(rng))
             algorithm = self._build(env, steps)

@@ -42,7 +42,7 @@ def make_problem(settings: Settings, env: Any) -> Problem:
     reward, terminated = (import_path(rule) if isinstance(rule, str) else rule for rule in rules)
     spaces = env.observation_space, env.action_space
     problem = Problem(*spaces, reward=reward, terminated=terminated, device=settings.device)
-    gamma = defaults.default_gamma(problem) if settings.gamma is None else settings.gamma
+    gamma = defaults.tuning(problem).gamma if settings.gamma is None else settings.gamma
     problem = replace(problem, gamma=gamma)
     # A prime number of rows, so that a rule that mistakes the batch axis does not pass by luck.
     obs, action = problem.observations.example(13), problem.actions.sample((13,), rng)

@@ -1,0 +1,56 @@
+"""The gradient of a discrete choice, against values worked out by hand."""
+
+import pytest
+import torch
+from gymnasium import spaces
+
+from mbrl_il.core import Model, Outcomes, Problem
+from mbrl_il.networks import Inputs
+from mbrl_il.planners.actors import CategoricalActor
+from mbrl_il.planners.imagination import unroll
+from mbrl_il.planners.slopes import Rivals
+from mbrl_il.randomness import derive_rng, normal
+
+ROLLOUTS = 40_000
+
+
+class Push(Model):
+    """The state becomes the action, and pays 1 a unit on leaving. Noise is on the reward."""
+
+    def predict(self, obs, action, rng):
+        reward = obs + 1000 * normal(obs.shape, rng)
+        return Outcomes(torch.ones_like(obs), action[:, None, :1], reward, torch.ones_like(obs))
+
+
+@pytest.fixture(autouse=True)
+def unclipped(monkeypatch):
+    monkeypatch.setattr("mbrl_il.planners.actors._ROW_LIMIT", 1e9)
+
+
+def slope_in_the_logits(observations, actions, horizon, value):
+    problem, rng = Problem(observations, actions, 0.5), derive_rng(0)
+    actor = CategoricalActor(problem, Inputs(problem.observations), [])
+    weight, bias = actor.network.layers()[0]
+    weight.detach().zero_()  # a uniform policy
+    rivals = Rivals(actor, Push(), rng)
+    rollout = unroll(rivals.advance, torch.zeros(ROLLOUTS, 1), horizon)
+    gain = rollout.returns(value(rollout.obs[1:]), 0.5, trace=1.0)[0].mean()
+    climbs = rivals.objectives(gain, rollout, lambda obs: 0.5 * value(obs))
+    return torch.stack([torch.autograd.grad(each, bias)[0] for each, _ in climbs]).mean(0).tolist()
+
+
+@pytest.mark.parametrize(
+    ("actions", "others"), [(spaces.Discrete(3), []), (spaces.MultiDiscrete([3, 2]), [0, 0, 0])]
+)
+def test_a_later_reward_reaches_the_choice_through_any_noise(actions, others):
+    # J = 0.5·E[a], so logit i has the slope 0.5·(i − 1)/3.
+    slope = slope_in_the_logits(spaces.Box(0, 2, (1,)), actions, 2, lambda obs: 0 * obs[..., 0])
+    assert slope == pytest.approx([-1 / 6, 0, 1 / 6, *others], abs=0.01)
+
+
+def test_the_value_of_a_discrete_state_reaches_the_choice():
+    # J = 0.5·E[V(a)], where V is 0, 6, 0.
+    slope = slope_in_the_logits(
+        spaces.Discrete(3), spaces.Discrete(3), 1, lambda obs: 6.0 * (obs[..., 0] == 1)
+    )
+    assert slope == pytest.approx([-1 / 3, 2 / 3, -1 / 3], abs=0.02)

@@ -190,6 +190,7 @@ def test_a_blended_simulator_has_the_gradient_of_its_equations():
         (lambda: ExponentiatedGradient(LINE), "finite"),
         (lambda: OnlineGradientDescent(COIN, rate=0), "rate must be above 0"),
         (lambda: FollowTheLeader(COIN, batch_size=0), "batch_size must be above 0"),
+        (lambda: FollowTheLeader(COIN, recency=-1), "recency must be at least 0"),
         (lambda: Mixture(COIN, models=[]), "one or more"),
         (lambda: blend("Pendulum-v1", ["Pendulum-v1", "CartPole-v1"]), "Simulator 1.*space"),
         (lambda: blend("Pendulum-v1", [{"env": "Pendulum-v1", "action_delay": 1}]), "delays"),

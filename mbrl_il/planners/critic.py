@@ -11,7 +11,7 @@ from mbrl_il.randomness import Rng
 
 _RATE = 0.025
 MINIBATCHES = 3
-_SHARP_GAIN = 2.5
+_SHARP_GAIN = 2.0
 
 
 class ValueNetwork(nn.Module):

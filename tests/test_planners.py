@@ -178,10 +178,13 @@ class Lock(gym.Env):
         return self.right, reward, False, False, {}
 
 
-def test_a_delayed_reward_is_learned_from_discrete_observations():
-    agent = train(Lock(), "gradient", 300, model="ensemble", explorer="uniform")
-    chances = agent.policy.probabilities(torch.arange(3.0)[:, None], agent.problem.actions)
-    assert (chances[[0, 1, 2], [0, 1, 0]] > 0.9).all()
+@pytest.mark.parametrize("actions", [Lock.action_space, spaces.Box(0, 1, (1,))], ids=str)
+def test_a_delayed_reward_is_learned_from_discrete_observations(actions):
+    env = gym.wrappers.TransformAction(Lock(), lambda action: round(action.item()), actions)
+    agent = train(env, "gradient", 300, model="ensemble", explorer="uniform")
+    chosen = agent.policy.act(torch.arange(3.0).repeat(200)[:, None], derive_rng(0)).round()
+    # Its noise may cross the threshold of a continuous action now and then.
+    assert chosen.view(-1, 3).mean(0).tolist() == pytest.approx([0, 1, 0], abs=0.2)
 
 
 def test_lambda_returns():

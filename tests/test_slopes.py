@@ -1,4 +1,4 @@
-"""The gradient of a discrete choice, against values worked out by hand."""
+"""Gradients through discrete choices and states, against values worked out by hand."""
 
 import pytest
 import torch
@@ -6,9 +6,9 @@ from gymnasium import spaces
 
 from mbrl_il.core import Model, Outcomes, Problem
 from mbrl_il.networks import Inputs
-from mbrl_il.planners.actors import CategoricalActor
+from mbrl_il.planners.actors import CategoricalActor, GaussianActor
 from mbrl_il.planners.imagination import unroll
-from mbrl_il.planners.slopes import Rivals
+from mbrl_il.planners.slopes import Pathwise, Rivals
 from mbrl_il.randomness import derive_rng, normal
 
 ROLLOUTS = 40_000
@@ -54,3 +54,25 @@ def test_the_value_of_a_discrete_state_reaches_the_choice():
         spaces.Discrete(3), spaces.Discrete(3), 1, lambda obs: 6.0 * (obs[..., 0] == 1)
     )
     assert slope == pytest.approx([-1 / 3, 2 / 3, -1 / 3], abs=0.02)
+
+
+class Coin(Model):
+    """The next state is 1 with the action as its probability, and otherwise 0."""
+
+    def predict(self, obs, action, rng):
+        sides = torch.tensor([0.0, 1.0]).expand(len(obs), 2)
+        return Outcomes(torch.cat([1 - action, action], 1), sides[..., None], 0 * sides, sides**0)
+
+
+def test_the_chance_of_a_discrete_state_reaches_a_continuous_action():
+    problem = Problem(spaces.Discrete(2), spaces.Box(0, 1, (1,)), 0.5)
+    actor = GaussianActor(problem, Inputs(problem.observations), [])
+    weight, bias = actor.network.layers()[0]
+    weight.detach().zero_()
+    bias.detach()[1] = -10  # no noise
+    path = Pathwise(actor, Coin(), derive_rng(0))
+    rollout = unroll(path.advance, torch.zeros(8, 1), 1)
+    gain = rollout.returns(8 * rollout.obs[1:, :, 0], 0.5)[0].mean()
+    ((climb, _),) = path.objectives(gain, rollout, lambda obs: 4 * obs[..., 0])
+    # J = 0.5·8·a and a = sigmoid(3b), whose slope at 0 is 3/4.
+    assert torch.autograd.grad(climb, bias)[0][0].item() == pytest.approx(3)

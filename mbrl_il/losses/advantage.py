@@ -7,6 +7,7 @@ from torch.nn import functional
 from mbrl_il.advantage import observed_return, outcome_returns
 from mbrl_il.core import Loss, Problem, Value
 from mbrl_il.data import Transitions
+from mbrl_il.defaults import uses_table
 from mbrl_il.errors import InputError
 from mbrl_il.losses.base import ModelLoss, WeightedSum
 from mbrl_il.losses.distribution import Likelihood
@@ -101,14 +102,14 @@ class AdvantageSurrogate(WeightedSum):
     likelihood keeps the model learning while the value is still flat or wrong.
 
     Args:
-        weight: Of the model-advantage, where the likelihood has 1. By default 100 if the
-            observations are finite, and otherwise 10.
+        weight: Of the model-advantage, where the likelihood has 1. By default 100 on a problem
+            that suits a table, and otherwise 10, since a network's draws make its gradient noisy.
     """
 
     def __init__(self, problem: Problem, *, weight: float | None = None) -> None:
         codec = problem.observations
         if weight is None:
-            weight = 100.0 if codec.finite else 10.0
+            weight = 100.0 if uses_table(problem, steps=0) else 10.0
         forms: list[Loss] = [FirstOrderAdvantage(problem)] if codec.continuous else []
         forms += [SquaredAdvantage(problem)] if codec.categorical else []
         weights = [1.0] + [weight / len(forms)] * len(forms)

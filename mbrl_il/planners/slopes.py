@@ -18,12 +18,14 @@ class Pathwise:
 
     def __init__(self, actor: GaussianActor, model: Model, rng: Rng) -> None:
         self.actor, self.model, self.rng = actor, model, rng
+        self.actions: list[Tensor] = []
         self.draws: list[Tensor] = []
 
     def advance(self, obs: Tensor) -> Step:
         action, draw = self.actor.draw(obs, self.rng)
+        self.actions.append(action)
         self.draws.append(draw)
-        return self.model.sample(obs, action, self.rng)
+        return _tracked(self.model.sample(obs, action, self.rng))
 
     def objectives(
         self, gain: Tensor, rollout: Rollout, ahead: Value
@@ -32,7 +34,20 @@ class Pathwise:
 
         `ahead` is the discounted value of a next state.
         """
+        if self.actor.inputs.codec.categorical:
+            gain = gain + self._through_chances(gain, rollout, ahead)
         yield gain, _mean(self.actor.entropy(torch.stack(self.draws)), rollout.alive()[:-1])
+
+    def _through_chances(self, gain: Tensor, rollout: Rollout, ahead: Value) -> Tensor:
+        """No gradient passes through a discrete column, but one does through its probability."""
+        (of_reward,) = torch.autograd.grad(gain, rollout.reward, retain_graph=True)
+        drawn = self.model.predict(
+            rollout.obs[:-1].flatten(0, 1), torch.cat(self.actions), self.rng
+        )
+        with torch.no_grad():
+            baseline = (rollout.continues * ahead(rollout.obs[1:])).reshape(-1, 1)
+            lift = drawn.continues * ahead(drawn.next_obs) - baseline
+        return of_reward.flatten() @ (drawn.prob * lift).sum(-1)
 
 
 class Rivals:
@@ -48,8 +63,8 @@ class Rivals:
     def advance(self, obs: Tensor) -> Step:
         with torch.no_grad():
             self.actions.append(self.actor.act(obs, self.rng))
-        step = self.model.sample(obs, self.actions[-1], self.rng)
-        self.parts += [part.requires_grad_() for part in _parts(step)]
+        step = _tracked(self.model.sample(obs, self.actions[-1], self.rng))
+        self.parts += [step.next_obs, step.reward, step.continues]
         return step
 
     def objectives(
@@ -90,8 +105,9 @@ class Rivals:
             return moved + of_reward * reward + of_continues * (theirs.continues - ours.continues)
 
 
-def _parts(step: Step) -> tuple[Tensor, Tensor, Tensor]:
-    return step.next_obs, step.reward, step.continues
+def _tracked(step: Step) -> Step:
+    """`step`, with a gradient in each part even where the model gives none."""
+    return Step(*(part.requires_grad_() for part in vars(step).values()))
 
 
 def _mean(numbers: Tensor, weights: Tensor) -> Tensor:

@@ -86,7 +86,7 @@ _FEW_ACTUATORS = Tuning()
 _CHOICES = Tuning(updates=lambda fresh: min(max(50, fresh), 1000), carried=0.8, sharp_critic=True)
 # Such a system must coordinate its actuators, and has many poor ways to do so.
 _MANY_ACTUATORS = Tuning(
-    gamma=0.998,  # a gait that is planned for 100 steps ahead trades its balance for speed
+    gamma=0.996,  # a gait that is planned for 100 steps ahead trades its balance for speed
     explorer="noisy",
     gait=True,
     model_layers=3,
@@ -96,7 +96,6 @@ _MANY_ACTUATORS = Tuning(
     decay=0.05,
     recency=2 / 3,
     start_recency=1.5,
-    sharp_critic=True,
 )
 
 

@@ -46,7 +46,7 @@ def test_four_actuators_are_learned():
     [
         (2, {}, 0.99, [0.99, 0.99], [0, 1000, 2000]),
         # Sight is 1200 / 40 and then 2400 / 40 steps. Episodes pass 40 steps after 1,600.
-        (3, {}, 0.998, [29 / 30, 59 / 60], GROWING),
+        (3, {}, 0.996, [29 / 30, 59 / 60], GROWING),
         (
             3,
             {"gamma": 0.98, "planner.short_sighted": False, "collector.short_episodes": False},

@@ -36,7 +36,7 @@ class Settings:
     steps: int = _option(1000, "N", "the most real steps taken for learning")
     seed: int = _option(0, "S", "the same seed gives the same run")
     gamma: float | None = _option(
-        None, "G", "the discount (default: 0.99, or 0.998 for a Box of three or more actions)"
+        None, "G", "the discount (default: 0.99, or 0.996 for a Box of three or more actions)"
     )
     eval_episodes: int | None = _option(
         None, "N", "episodes of an evaluation, counted apart; 0 for none (default: as noise needs)"

@@ -70,7 +70,8 @@ class Tuning:
     explorer: str = "curious"
     gait: bool = False  # look and act over short spans at first, and dare to leave the data's range
     model_layers: int = 2
-    updates: Callable[[int], int] = lambda fresh: min(100 + fresh, 1000)  # of the model, a round
+    # The model's gradient steps in a round, from the new rows and all the rows.
+    updates: Callable[[int, int], int] = lambda fresh, rows: min(100 + fresh, 1000)
     batch_size: int = 64
     rate: float = 0.01
     decay: float = 0.01
@@ -83,14 +84,18 @@ class Tuning:
 _FEW_ACTUATORS = Tuning()
 # A choice among a few actions needs a less precise model than a continuous one, but a value that
 # shows where the best choice changes.
-_CHOICES = Tuning(updates=lambda fresh: min(max(50, fresh), 1000), carried=0.8, sharp_critic=True)
+_CHOICES = Tuning(
+    updates=lambda fresh, rows: min(max(50, fresh + min(rows // 25, 25)), 1000),
+    carried=0.8,
+    sharp_critic=True,
+)
 # Such a system must coordinate its actuators, and has many poor ways to do so.
 _MANY_ACTUATORS = Tuning(
     gamma=0.996,  # a gait that is planned for 100 steps ahead trades its balance for speed
     explorer="noisy",
     gait=True,
     model_layers=3,
-    updates=lambda fresh: min(200 + fresh, 1200),
+    updates=lambda fresh, rows: min(200 + fresh, 1200),
     batch_size=128,
     rate=0.008,
     decay=0.05,

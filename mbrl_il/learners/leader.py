@@ -53,7 +53,7 @@ class FollowTheLeader(OracleLearner):
         self.optimiser = Adam(self.parameters, decay=decay)
 
     def learn(self, oracle: Oracle) -> Metrics:
-        updates = self.updates or tuning(self.problem).updates(oracle.fresh)
+        updates = self.updates or tuning(self.problem).updates(oracle.fresh, oracle.pooled)
         for update in range(updates):
             loss = oracle(oracle.sample(self.batch_size, self.recency))
             self.optimiser.minimise(

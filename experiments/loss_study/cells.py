@@ -60,17 +60,10 @@ def _pendulum(
     return Cell(partial(distracted, **env), _MARKS["Pendulum-v1"], 3200, options, losses)
 
 
-def _discrete() -> Cell:
-    """Five torques. Under either loss, the default planning is too brief for 23 inputs."""
-    cell = _pendulum(levels=5)
-    planning = {"planner.horizon": 12, "planner.iterations": 70}
-    return replace(cell, steps=4800, options=cell.options | planning)
-
-
 CELLS = {
     **{f"corridor-rank-{rank}": _corridor(rank) for rank in (8, 16, 40)},
     "pendulum": _pendulum(losses=(*BOTH, "control")),
-    "discrete": _discrete(),
+    "discrete": replace(_pendulum(levels=5), steps=4800),
     "stochastic": _pendulum(noise=0.3),
     "width-32": _pendulum(32),
     "distractors-0": _pendulum(count=0),

@@ -36,12 +36,15 @@ SUITES = {
     },
     # Chosen, with their marks and budgets, before they were run. Tune nothing on them.
     "unseen": {
-        "LunarLander-v3": Task(200, 20_000, 20_000, 500),
         "Pusher-v5": Task(-35, 10_000, 10_000, 500),
-        "Ant-v5": Task(2000, 20_000, 20_000, 2000),
+        "LunarLanderContinuous-v3": Task(200, 20_000, 20_000, 500),
+        "Swimmer-v5": Task(100, 20_000, 20_000, 2000),
+        "BipedalWalker-v3": Task(200, 20_000, 20_000, 2000),
     },
-    # The marks are Gymnasium's own reward thresholds.
+    # The marks are Gymnasium's own reward thresholds, but for Ant's.
     "other": {
+        "LunarLander-v3": Task(200, 20_000, 20_000, 500),
+        "Ant-v5": Task(2000, 20_000, 20_000, 2000),
         "MountainCarContinuous-v0": Task(90, 5000, 5000),
         "InvertedDoublePendulum-v5": Task(9100, 5000, 5000, 250),
         "Reacher-v5": Task(-3.75, 5000, 5000, 250),

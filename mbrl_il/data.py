@@ -116,7 +116,13 @@ class Dataset:
         """Every row, or `limit` of them in order, so that a round's cost stops growing."""
         if len(self) <= limit:
             return self.all()
-        return self._store[integers(len(self), (limit,), rng).sort().values]
+        return self._store[self.pool_index(limit, rng)]
+
+    def pool_index(self, limit: int, rng: Rng) -> Tensor:
+        """The places of the rows that `pool` would give."""
+        if len(self) <= limit:
+            return torch.arange(len(self), device=rng.device)
+        return integers(len(self), (limit,), rng).sort().values
 
     def starts(self) -> Tensor:
         """The first observation of each episode."""

@@ -17,18 +17,30 @@ from mbrl_il.spaces import Codec
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 _ANNEALED_FROM = 400  # real steps
 _INPUT_LIMIT = 10.0  # deviations; keeps predictions bounded far from the data
+_SPIKE = 3.0  # the largest feature of a column that mostly rests
+_RESTING_ROWS = 1000
 
 
 class MLP(nn.Module):
-    """SiLU layers. With `members`, that many networks in one batched product: [members, B, ...]."""
+    """SiLU layers. With `members`, that many networks in one batched product: [members, B, ...].
+
+    `normed` normalises each hidden layer, which bounds the outputs far from the data.
+    """
+
+    normed = False
 
     def __init__(
-        self, sizes: Sequence[int], *, members: int | None = None, output_gain: float = 1.0
+        self,
+        sizes: Sequence[int],
+        *,
+        members: int | None = None,
+        output_gain: float = 1.0,
+        normed: bool = False,
     ) -> None:
         super().__init__()
         if min(sizes) < 1 or (members is not None and members < 1):
             raise InputError(f"Layer sizes {list(sizes)} and members ({members}) must be positive.")
-        self.depth = len(sizes) - 1
+        self.depth, self.normed = len(sizes) - 1, normed
         for layer, (fan_in, fan_out) in enumerate(pairwise(sizes)):
             gain = output_gain if layer == self.depth - 1 else 1.0
             weight_shape = (members, fan_in, fan_out) if members else (fan_in, fan_out)
@@ -47,7 +59,8 @@ class MLP(nn.Module):
         *hidden, (weight, bias) = self.layers()
         product = torch.addmm if weight.dim() == 2 else torch.baddbmm
         for hidden_weight, hidden_bias in hidden:
-            x = functional.silu(product(hidden_bias, x, hidden_weight))
+            x = product(hidden_bias, x, hidden_weight)
+            x = functional.silu(functional.layer_norm(x, x.shape[-1:]) if self.normed else x)
         return product(bias, x, weight)
 
 
@@ -66,7 +79,10 @@ class Inputs(nn.Module):
     def fit(self, rows: Tensor) -> None:
         """Standardise the continuous columns. One that has never changed is ignored."""
         if self.codec.continuous:
-            self._set(*moments(rows[:, self.codec.continuous]))
+            columns = rows[:, self.codec.continuous]
+            mean, deviation = moments(columns)
+            spikes = (columns - mean).abs().amax(0) * (resting(columns) & (deviation > 0))
+            self._set(mean, deviation.maximum(spikes / _SPIKE))
 
     def fit_bounds(self) -> "Inputs":
         """Scale the continuous columns of a bounded space as if they were uniform."""
@@ -89,6 +105,12 @@ def moments(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Each column's mean and deviation, where a change as small as rounding counts as none."""
     deviation, mean = torch.std_mean(rows.double(), dim=0, correction=0)
     return mean.float(), torch.where(deviation > 2e-7 * mean.abs(), deviation, 0).float()
+
+
+def resting(rows: Tensor) -> Tensor:
+    """Whether each column has one value in most rows, as a contact's force has."""
+    some = rows[:: 1 + len(rows) // _RESTING_ROWS]
+    return 2 * (some == some.median(0).values).sum(0) > len(some)
 
 
 def inverse(scale: Tensor) -> Tensor:

@@ -7,12 +7,13 @@ import torch
 from gymnasium import spaces
 
 import mbrl_il
+from mbrl_il.collectors.curious import Curious
 from mbrl_il.collectors.episodes import EpisodeCollector
 from mbrl_il.collectors.explorers import Given, Noisy
 from mbrl_il.core import Plan, Problem
-from mbrl_il.data import Dataset
+from mbrl_il.data import Dataset, Transitions
 from mbrl_il.errors import EnvError, InputError
-from mbrl_il.policies import ExternalPolicy, ZeroValue
+from mbrl_il.policies import ExternalPolicy, UniformPolicy, ZeroValue
 from mbrl_il.randomness import categorical, derive_rng
 from mbrl_il.spaces import Codec
 from mbrl_il.system import System
@@ -121,6 +122,19 @@ def test_noise_stays_in_the_space_and_around_the_policy():
     actions = torch.cat([policy.act(torch.zeros(1, 1), rng) for _ in range(2000)])
     assert actions.mean().item() == pytest.approx(20, abs=0.4)
     assert actions.std().item() == pytest.approx(2, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("rows", "ends", "share"), [(400, True, 1), (1600, True, 0.25), (1600, False, 1)]
+)
+def test_curiosity_fades_where_episodes_end(rows, ends, share):
+    problem, ones = Problem(spaces.Box(0, 1), spaces.Box(0, 1)), torch.ones(rows)
+    obs, rng = ones[:, None], derive_rng(0)
+    data = Dataset(Transitions(obs, obs, ones, obs, ones.bool() & ends, ones))
+    plan = Plan(UniformPolicy(problem.actions), ZeroValue())
+    noisy = type(Noisy(problem).policy(plan, None, data, rng))
+    chosen = [Curious(problem).policy(plan, None, data, rng) for _ in range(200)]
+    assert np.mean([type(each) is not noisy for each in chosen]) == pytest.approx(share, abs=0.08)
 
 
 def test_planned_exploration_climbs_where_uniform_actions_do_not():

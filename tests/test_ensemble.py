@@ -67,6 +67,17 @@ def test_a_column_that_never_changed_gives_bounded_predictions_when_it_does():
     assert (step.reward == 0).all()
 
 
+def test_columns_that_rest_and_spike_do_not_spoil_the_others():
+    rng, space = derive_rng(0), spaces.Box(-np.inf, np.inf, (42,))
+    obs, next_obs = (normal((2, 2000, 42), rng) * (uniform((2, 2000, 42), rng) < 0.05)).unbind()
+    obs[:, :2] = normal((2000, 2), rng)
+    next_obs[:, :2] = obs[:, :2] + obs[:, :2].flip(-1).mul(2).sin()
+    action = torch.zeros(2000, 1)
+    model = fitted(Problem(space, PUSH), obs, action, obs[:, 0], next_obs, updates=600)
+    errors = model.sample(obs, action, rng).next_obs - next_obs
+    assert errors[:, :2].abs().median() < 0.25  # 0.4 if every spread has full weight
+
+
 def test_given_rules_replace_the_learned_ones_and_may_use_numpy():
     problem = Problem(
         PLANE,

@@ -20,7 +20,7 @@ from mbrl_il.planners.fitted_q import FittedQ
 from mbrl_il.planners.gradient import GradientPlanner
 from mbrl_il.planners.imagination import Rollout
 from mbrl_il.planners.model_vec_env import Adapter, ModelVecEnv
-from mbrl_il.policies import UniformPolicy
+from mbrl_il.policies import UniformPolicy, ZeroValue
 from mbrl_il.randomness import derive_rng
 
 BOX = spaces.Box(3, 5, (1,))
@@ -213,12 +213,22 @@ def test_the_vec_env_tells_cuts_from_terminations(continues, steps, truncated):
 )
 def test_states_beyond_the_survivors_are_doubted_only_where_episodes_end(can_end, columns, doubted):
     problem = Problem(BOX, DISCRETE)
-    caution = Caution(Stay(1), rows(torch.tensor([[-1.0], [1.0]]).expand(2, columns), can_end), 0.9)
+    real = rows(torch.tensor([[-1.0], [1.0]]).expand(2, columns), can_end)
+    caution = Caution(Stay(1), real, ZeroValue(), 0.9)
     reached = torch.tensor([[0.5], [3.0]]).expand(2, 2, columns)
     rollout = Rollout(reached, torch.ones(1, 2), torch.ones(1, 2))
     inside, outside = caution.apply(rollout, UniformPolicy(problem.actions)).continues[0]
     assert inside == 1
     assert (outside < 0.5) == doubted
+
+
+@pytest.mark.parametrize(
+    ("can_end", "value", "poor"), [(False, -3, -10), (True, -3, -3), (True, -50, -10), (True, 5, 0)]
+)
+def test_where_episodes_end_a_doubt_costs_no_more_than_a_poor_state(can_end, value, poor):
+    real = replace(rows(torch.ones(4, 1), can_end), reward=-torch.ones(4))
+    caution = Caution(Stay(1), real, lambda obs: value * obs[:, 0], 0.9)
+    assert caution.poor == pytest.approx(poor)
 
 
 class Unsure(Stay):
@@ -227,7 +237,7 @@ class Unsure(Stay):
 
 
 def test_rollouts_are_cut_where_members_disagree():
-    caution = Caution(Unsure(1), rows(torch.ones(1000, 1)), 0.9)
+    caution = Caution(Unsure(1), rows(torch.ones(1000, 1)), ZeroValue(), 0.9)
     reached = torch.tensor([[2.0], [23.0]]).expand(6, 2, 1)
     rollout = Rollout(reached, torch.ones(5, 2), torch.ones(5, 2))
     kept = caution.apply(rollout, UniformPolicy(Problem(BOX, DISCRETE).actions)).continues

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from mbrl_il.collectors.explorers import Noisy
 from mbrl_il.core import Explorer, Model, Plan, Policy, Problem
 from mbrl_il.data import Dataset
 from mbrl_il.networks import Inputs
@@ -11,10 +12,14 @@ from mbrl_il.policies import UniformPolicy
 from mbrl_il.randomness import Rng, uniform
 
 _REMEMBERED = 512  # real states that novelty is measured against
+_CURIOUS_ROWS = 400  # real steps after which curiosity fades, where episodes end
 
 
 class Curious(Explorer):
     """Imagines many action sequences, and starts on the one that gets furthest from the data.
+
+    Where episodes end, what is left to find is mostly more ways to fail. So as the data grows,
+    more and more rounds go to `Noisy`.
 
     Args:
         candidates: Sequences imagined at each decision.
@@ -31,6 +36,8 @@ class Curious(Explorer):
     def policy(self, plan: Plan, model: Model, data: Dataset, rng: Rng) -> Policy:
         if not len(data):
             return UniformPolicy(self.problem.actions)
+        if data.all().terminated.any() and len(data) * uniform((), rng) > _CURIOUS_ROWS:
+            return Noisy(self.problem).policy(plan, model, data, rng)
         return _CuriousPolicy(self, plan, model, data.pool(_REMEMBERED, rng).next_obs)
 
 

@@ -15,7 +15,7 @@ from mbrl_il.models.ensemble import Ensemble
 from mbrl_il.models.learned_table import MAX_ENTRIES, FullTable
 from mbrl_il.models.trainable import TrainableModel
 from mbrl_il.networks import frozen_copy
-from mbrl_il.randomness import Rng, derive_rng, integers, late_integers
+from mbrl_il.randomness import Rng, derive_rng, late_integers
 
 _POOL = 50_000  # rows that one round samples from, at most
 
@@ -30,11 +30,10 @@ class Oracle:
         self, model: TrainableModel, loss: Loss, data: Dataset, values: Sequence[Value], rng: Rng
     ) -> None:
         self.model, self.loss, self.values, self.rng = model, loss, values, rng
-        index = torch.arange(len(data), device=rng.device)
-        self.pooled, self.fresh = min(len(data), _POOL), len(data.latest())
+        index = data.pool_index(_POOL, rng)
+        self.pooled, self.fresh = len(index), len(data.latest())
         if len(data) > _POOL:
-            pool = integers(len(data), (_POOL,), rng).sort().values
-            index = torch.cat([pool, index[data.offsets[-2] :]])
+            index = torch.cat([index, torch.arange(*data.offsets[-2:], device=rng.device)])
         rows = data.all()[index]
         if len(values) > 1:
             ends = index.new_tensor(data.offsets[1:])

@@ -11,19 +11,23 @@ from torch.nn import functional
 from mbrl_il.core import Outcomes, Problem, Step
 from mbrl_il.data import Transitions
 from mbrl_il.defaults import tuning
+from mbrl_il.models.endings import Limits, end_reward
 from mbrl_il.models.trainable import DensityModel, Forecast
-from mbrl_il.networks import MLP, Inputs, annealing, inverse, moments
+from mbrl_il.networks import MLP, Inputs, annealing, inverse, moments, resting
 from mbrl_il.randomness import Rng, categorical, normal
 from mbrl_il.rules import apply_rules
 
 _MIN_LOG_STD, _MAX_LOG_STD = -7.0, 1.0  # of standardised targets
 # How far predictions may leave the data's range, as a share of it: at first, and with much data.
 _MARGIN, _LEAST_MARGIN = 0.5, 0.1
+# The spread of a column that rests and then spikes has gradients that would drown all others.
+_RESTING_SPREAD_WEIGHT = 0.01
 
 
 class Ensemble(DensityModel):
     """Each member predicts a Gaussian over the change of the continuous columns and the reward,
-    a distribution over each discrete column, and the probability of termination.
+    a distribution over each discrete column, and the probability of a termination that no limit
+    explains.
 
     Args:
         members: The number of networks.
@@ -37,7 +41,10 @@ class Ensemble(DensityModel):
     target_gain: Tensor
     low: Tensor  # limits of the continuous columns, then of the reward
     high: Tensor
-    end_weight: Tensor  # of a termination in the likelihood; 0 until one is seen
+    end_weight: Tensor  # of a termination in the likelihood; 0 while the limits explain them all
+    limits: Limits | None = None
+    end_reward = 0.0  # what a termination adds to the network's reward
+    spread_weight: Tensor | None = None  # of each target's gradient
 
     def __init__(
         self,
@@ -68,10 +75,14 @@ class Ensemble(DensityModel):
 
     def calibrate(self, data: Transitions) -> None:
         self.obs_inputs.fit(data.obs)
-        self.target_mean, self.target_scale = moments(self.targets(data))
+        self._calibrate_endings(data)
+        targets = self.targets(data)
+        self.target_mean, self.target_scale = moments(targets)
         self.target_gain = inverse(self.target_scale)
+        rests = resting(targets)
+        self.spread_weight = torch.where(rests, _RESTING_SPREAD_WEIGHT, 1) if rests.any() else None
         seen = [
-            torch.column_stack([self.continuous(obs), data.reward])
+            torch.column_stack([self.continuous(obs), targets[:, -1]])
             for obs in (data.obs, data.next_obs)
         ]
         low, high = torch.cat(seen).aminmax(dim=0)
@@ -82,8 +93,6 @@ class Ensemble(DensityModel):
         codec = self.problem.observations
         self.low[:-1].clamp_(min=self.continuous(codec.low).minimum(low[:-1]))
         self.high[:-1].clamp_(max=self.continuous(codec.high).maximum(high[:-1]))
-        ends = data.terminated.sum()
-        self.end_weight = torch.where(ends > 0, (len(data) / ends) ** 0.5, 0)
 
     def forecast(self, obs: Tensor, action: Tensor) -> "EnsembleForecast":
         return self._forecast(obs, action, self._inputs(obs, action).expand(self.members, -1, -1))
@@ -111,7 +120,15 @@ class Ensemble(DensityModel):
         return obs[..., self.problem.observations.continuous] if self.classes else obs
 
     def targets(self, batch: Transitions) -> Tensor:
-        return torch.column_stack([self.continuous(batch.next_obs - batch.obs), batch.reward])
+        reward = batch.reward.sub(batch.terminated.float(), alpha=self.end_reward)
+        return torch.column_stack([self.continuous(batch.next_obs - batch.obs), reward])
+
+    def _calibrate_endings(self, data: Transitions) -> None:
+        reached, ended = self.continuous(data.next_obs), data.terminated
+        self.end_reward = end_reward(self._inputs(data.obs, data.action), data.reward, ended)
+        self.limits = Limits.find(reached, ended)
+        ends = (ended & ~self.limits.crossed(reached) if self.limits else ended).sum()
+        self.end_weight = torch.where(ends > 0, (len(data) / ends) ** 0.5, 0)
 
     def _inputs(self, obs: Tensor, action: Tensor) -> Tensor:
         return torch.cat([self.obs_inputs.forward(obs), self.action_inputs.forward(action)], -1)
@@ -156,6 +173,10 @@ class EnsembleForecast(Forecast):
         start = functional.pad(model.continuous(self.obs), (0, 1)) + model.target_mean
         drawn = torch.addcmul(start, drawn, model.target_scale).clamp(model.low, model.high)
         next_obs, reward = drawn.split_with_sizes([drawn.shape[-1] - 1, 1], -1)
+        continues = self._continues(next_obs)
+        reward = reward.squeeze(-1)
+        if model.end_reward:
+            reward = reward.add(1 - continues, alpha=model.end_reward)
         if self.class_logits:
             values = [categorical(logits.softmax(-1), rng) for logits in self.class_logits]
             continuous, next_obs = next_obs, drawn.new_empty(*drawn.shape[:-1], codec.width)
@@ -163,13 +184,7 @@ class EnsembleForecast(Forecast):
             next_obs[..., codec.categorical] = (
                 torch.stack(values, -1) + codec.low[codec.categorical]
             )
-        # Training gave terminations extra weight; dividing the odds by it restores them.
-        continues = torch.ones_like(self.end_logit)
-        if model.end_weight > 0:
-            continues = torch.sigmoid(model.end_weight.log() - self.end_logit)
-        given = apply_rules(
-            model.problem, self.obs, self.action, next_obs, reward.squeeze(-1), continues
-        )
+        given = apply_rules(model.problem, self.obs, self.action, next_obs, reward, continues)
         return next_obs, *given
 
     def errors(self, batch: Transitions) -> Tensor:
@@ -181,20 +196,33 @@ class EnsembleForecast(Forecast):
         return self.errors(batch) * self.model.target_scale
 
     def negative_log_likelihood(self, batch: Transitions) -> Tensor:
-        model = self.model
-        log_std, squares = _log_std(self.spread), self.errors(batch).square()
+        model, spread = self.model, self.spread
+        if model.spread_weight is not None:
+            spread = spread.detach().lerp(spread, model.spread_weight)
+        log_std, squares = _log_std(spread), self.errors(batch).square()
         precision = (-2 * log_std).exp()
         loss = torch.addcmul(log_std, squares, precision, value=0.5)
         # β-NLL (Seitzer, 2022), so that what is already precise does not take all the gradient.
         loss = (loss * log_std.detach().exp()) @ model.target_scale.sign()
         if model.end_weight > 0:
             ended = batch.terminated.float().expand_as(loss)
-            loss = loss + functional.binary_cross_entropy_with_logits(
+            surprise = functional.binary_cross_entropy_with_logits(
                 self.end_logit, ended, pos_weight=model.end_weight, reduction="none"
             )
+            if model.limits:
+                surprise = surprise * ~model.limits.crossed(model.continuous(batch.next_obs))
+            loss = loss + surprise
         if self.class_logits:
             loss = loss - self._class_log_prob(batch.next_obs.expand(self.members, -1, -1))
         return loss.mean(0)
+
+    def _continues(self, reached: Tensor) -> Tensor:
+        limits, end_weight = self.model.limits, self.model.end_weight
+        within = limits.within(reached) if limits else torch.ones_like(self.end_logit)
+        if end_weight == 0:
+            return within
+        # Training gave terminations extra weight; dividing the odds by it restores them.
+        return within * torch.sigmoid(end_weight.log() - self.end_logit)
 
     def _class_log_prob(self, next_obs: Tensor) -> Tensor:
         """Of the discrete columns of `next_obs` [members, B, width]: [members, B]."""

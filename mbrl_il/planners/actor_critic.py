@@ -58,7 +58,7 @@ class ActorCritic(Planner):
         self.hidden = hidden = default_hidden(problem) if hidden is None else hidden
         self.inputs = Inputs(problem.observations)
         self.actor = self.actor_class()(problem, self.inputs, hidden).to(problem.device)
-        self.critic = Critic(self.inputs, hidden, problem.device, sharp=usual.sharp_critic)
+        self.critic = Critic(self.inputs, hidden, problem.device, usual.critic)
         self.horizon, self.rollouts = horizon or self.actor.horizon, rollouts or self.actor.rollouts
         self.rate = rate or self.actor.rate
         self.optimiser = Adam(self.actor.parameters())
@@ -80,21 +80,20 @@ class ActorCritic(Planner):
         usual, gamma, value = tuning(self.problem), self.problem.gamma, self.critic.value
         if self.short_sighted:
             gamma = min(gamma, 1 - 1 / max(_LEAST_SIGHT, len(data) / _STEPS_PER_SIGHT))
-        caution = Caution(model, real, gamma, ranges=not usual.gait)
+        caution = Caution(model, real, value, gamma, ranges=not usual.gait)
         cools = usual.gait and not caution.can_end  # noise teaches balance, or else costs speed
         self.cooling = min(_COOLING_A_STEP * len(data), _MOST_COOLING) if cools else 0.0
         starts = Starts(
             real.obs, self.rollouts, rng, recency=usual.start_recency, carried=usual.carried
         )
         iterations = self.iterations or effort(data, self.actor.iterations, self.actor.growth)
-        minibatches = effort(data, MINIBATCHES) if usual.sharp_critic else MINIBATCHES
+        minibatches = effort(data, MINIBATCHES) if usual.critic == "sharp" else MINIBATCHES
         annealed = annealing(data) * _BASE_WIDTH / max([_BASE_WIDTH, *self.hidden])
         for iteration in range(iterations):
             pace = annealed * min(1, 2.0 * (1 - iteration / iterations))  # settle before acting
             rollout, returns = self.improve(model, caution, starts.obs, self.rate * pace, rng)
             if value.scale == 0 and _nothing_to_gain(self.problem, real, rollout):
-                value.mean = real.reward[0] / (1 - gamma)
-                return {"value": value.mean.item(), "value_error": 0.0, "gamma": gamma}
+                return self.critic.settle(real.reward[0] / (1 - gamma)) | {"gamma": gamma}
             error = self.critic.fit(rollout, returns, rng, pace, minibatches)
             starts.advance(rollout, rng)
         return {"value": returns[0].mean().item(), "value_error": error, "gamma": gamma}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from mbrl_il.core import Metrics
 from mbrl_il.networks import MLP, Adam, Inputs
 from mbrl_il.planners.imagination import Rollout
 from mbrl_il.randomness import Rng
@@ -20,10 +21,10 @@ class ValueNetwork(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, inputs: Inputs, hidden: Sequence[int]) -> None:
+    def __init__(self, inputs: Inputs, hidden: Sequence[int], normed: bool = False) -> None:
         super().__init__()
         self.inputs = inputs
-        self.network = MLP([inputs.codec.feature_width, *hidden, 1], output_gain=0.0)
+        self.network = MLP([inputs.codec.feature_width, *hidden, 1], output_gain=0.0, normed=normed)
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("scale", torch.zeros(()))
 
@@ -50,15 +51,20 @@ class ValueNetwork(nn.Module):
 
 
 class Critic:
-    """`sharp` starts the first layer steep, so that it can follow a value with fine detail."""
+    """A "sharp" `kind` starts the first layer steep, to follow a value with fine detail."""
 
     def __init__(
-        self, inputs: Inputs, hidden: Sequence[int], device: str, *, sharp: bool = False
+        self, inputs: Inputs, hidden: Sequence[int], device: str, kind: str = "plain"
     ) -> None:
-        self.value = ValueNetwork(inputs, hidden).to(device)
-        for tensor in self.value.network.layers()[0] if sharp else ():
+        self.value = ValueNetwork(inputs, hidden, normed=kind == "normed").to(device)
+        for tensor in self.value.network.layers()[0] if kind == "sharp" else ():
             tensor.detach().mul_(_SHARP_GAIN)
         self.optimiser = Adam(self.value.parameters())
+
+    def settle(self, level: Tensor) -> Metrics:
+        """Give every state the same value, before any fit."""
+        self.value.mean = level
+        return {"value": level.item(), "value_error": 0.0}
 
     def fit(
         self,

@@ -7,7 +7,9 @@ import torch
 from gymnasium import spaces
 
 import mbrl_il
+from mbrl_il.planners.gradient import GradientPlanner
 from mbrl_il.planners.imagination import Starts
+from mbrl_il.planners.steady import SteadyPolicy
 from mbrl_il.randomness import derive_rng
 
 QUICK = {"learner.updates": 2, "planner.iterations": 1, "eval_episodes": 0, "track_regret": False}
@@ -45,8 +47,8 @@ def test_four_actuators_are_learned():
     ("actuators", "options", "gamma", "planned", "starts"),
     [
         (2, {}, 0.99, [0.99, 0.99], [0, 1000, 2000]),
-        # Sight is 1200 / 40 and then 2400 / 40 steps. Episodes pass 40 steps after 1,600.
-        (3, {}, 0.996, [29 / 30, 59 / 60], GROWING),
+        # Sight is 1200 / 25 and then 2400 / 25 steps. Episodes pass 40 steps after 1,600.
+        (3, {}, 0.996, [47 / 48, 95 / 96], GROWING),
         (
             3,
             {"gamma": 0.98, "planner.short_sighted": False, "collector.short_episodes": False},
@@ -70,6 +72,33 @@ def test_episodes_with_a_rare_reward_are_not_cut_after_the_first_round():
     env = gym.wrappers.TransformReward(Mover(3), lambda reward: float(reward > -0.01))
     agent = mbrl_il.train(env, steps=300, **QUICK)
     assert (agent.data.all().step == 0).nonzero().flatten().tolist() == [0, 40]
+
+
+def test_the_deterministic_action_follows_the_mean_of_the_actors_and_samples_the_latest():
+    problem = mbrl_il.Problem(spaces.Box(-1, 1, (3,)), spaces.Box(0, 1, (3,)))
+    actor, obs = GradientPlanner(problem).actor.requires_grad_(False), torch.zeros(1, 3)
+    (weight, bias), policies = actor.network.layers()[-1], [None]
+    weight.zero_()
+    for raw in (0.0, 4.0, 4.0):
+        bias.copy_(torch.tensor([raw / 3] * 3 + [-10] * 3))
+        policies.append(SteadyPolicy(actor, policies[-1]))
+    raws = [
+        [each.act(obs, rng)[0, 0].logit().item() for each in policies[1:]]
+        for rng in (None, derive_rng(0))
+    ]
+    np.testing.assert_allclose(raws, [[0, 1, 1.75], [0, 4, 4]], atol=1e-4)
+
+
+def test_the_mean_actor_is_resumed_and_exported(tmp_path):
+    options = QUICK | {"round_steps": 40}  # so that no episode is open at the resume
+    whole, obs = mbrl_il.train(Mover(3), steps=120, **options), torch.eye(3)
+    expected = whole.policy.mean.act(obs)
+    assert not torch.allclose(expected, whole.policy.latest.act(obs))
+    mbrl_il.train(Mover(3), steps=80, out=tmp_path / "run", **options)
+    resumed = mbrl_il.resume(tmp_path / "run", env=Mover(3), steps=120)
+    resumed.export(tmp_path / "policy.pt2")
+    exported = torch.export.load(tmp_path / "policy.pt2").module()
+    np.testing.assert_allclose(exported(obs), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(("recency", "mean"), [(0, 1 / 2), (1.5, 1 / 1.4)])

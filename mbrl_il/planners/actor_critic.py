@@ -17,7 +17,7 @@ from mbrl_il.planners.imagination import POOL, Rollout, Starts, default_hidden, 
 from mbrl_il.randomness import Rng
 
 _BASE_WIDTH = 64  # wider layers take smaller steps
-_LEAST_SIGHT, _STEPS_PER_SIGHT = 30, 40  # 1 / (1 - γ) at first, and real steps that add 1 to it
+_LEAST_SIGHT, _STEPS_PER_SIGHT = 30, 25  # 1 / (1 - γ) at first, and real steps that add 1 to it
 _COOLING_A_STEP, _MOST_COOLING = 6e-5, 0.9
 
 

@@ -4,12 +4,15 @@ import math
 
 from torch import Tensor
 
-from mbrl_il.core import Model
+from mbrl_il.core import Metrics, Model, Plan
+from mbrl_il.data import Dataset
+from mbrl_il.defaults import tuning
 from mbrl_il.planners.actor_critic import ActorCritic
 from mbrl_il.planners.actors import CategoricalActor, GaussianActor
 from mbrl_il.planners.caution import Caution
 from mbrl_il.planners.imagination import Rollout, unroll
 from mbrl_il.planners.slopes import Pathwise, Rivals
+from mbrl_il.planners.steady import SteadyPolicy
 from mbrl_il.randomness import Rng
 
 _TEMPERATURE_RATE = 0.05
@@ -23,9 +26,20 @@ class GradientPlanner(ActorCritic):
 
     actor: CategoricalActor | GaussianActor
     temperature = 0.01  # follows the actor's target entropy
+    steady: SteadyPolicy | None = None
 
     def actor_class(self) -> type[CategoricalActor | GaussianActor]:
         return CategoricalActor if self.problem.actions.finite else GaussianActor
+
+    def update(self, model: Model, data: Dataset, rng: Rng) -> Metrics:
+        metrics = super().update(model, data, rng)
+        if tuning(self.problem).gait:
+            self.steady = SteadyPolicy(self.actor, self.steady)
+        return metrics
+
+    def plan(self) -> Plan:
+        plan = super().plan()
+        return Plan(self.steady or plan.policy, plan.value)
 
     def improve(
         self, model: Model, caution: Caution, starts: Tensor, rate: float, rng: Rng

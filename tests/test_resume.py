@@ -67,7 +67,7 @@ def in_process(target, *args, **kwargs):
         torch.set_num_threads(1)
         target(*args, **kwargs)
 
-    process = multiprocessing.get_context("fork").Process(target=on_one_thread)
+    process = multiprocessing.get_context("fork").Process(target=on_one_thread, daemon=True)
     process.start()
     return process
 

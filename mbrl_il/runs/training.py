@@ -4,8 +4,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
+from mbrl_il.progress import progress_bar
 from mbrl_il.runs.agent import Agent
 from mbrl_il.runs.run import Run
 from mbrl_il.runs.signals import sigterm_as_exit
@@ -35,10 +34,9 @@ def resume(out: str | Path, *, progress: bool | None = None, **changes: Any) -> 
 
 
 def _finish(run: Run, progress: bool | None) -> Agent:
-    hidden = None if progress is None else not progress
     total, done = run.settings.steps, run.system.steps
     counted = "real steps" if total else "logged steps"
-    bar = tqdm(desc=counted, total=total, initial=done, unit="step", disable=hidden)
+    bar = progress_bar(desc=counted, total=total, initial=done, unit="step", shown=progress)
     with sigterm_as_exit(), bar, closing(iter(run)) as rounds:
         for _, row in rounds:
             if "eval/return" in row:

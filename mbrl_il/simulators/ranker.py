@@ -9,12 +9,12 @@ from typing import Any
 
 import gymnasium as gym
 import torch
-from tqdm.auto import tqdm
 
 from mbrl_il import defaults
 from mbrl_il.core import Model
 from mbrl_il.errors import EnvError, InputError, MbrlError
 from mbrl_il.logs import SpacesOnly, write_transitions
+from mbrl_il.progress import progress_bar
 from mbrl_il.randomness import borrowed_globals, derive_rng
 from mbrl_il.runs.agent import Agent
 from mbrl_il.runs.config import expanded
@@ -131,8 +131,7 @@ def _score(
             else ContinuousScorer(problem, rows, agent.policy, agent.model, rng)
         )
     answers, failed = {}, []
-    hidden = None if progress is None else not progress
-    for name, simulator in tqdm(simulators.items(), desc="simulators", disable=hidden):
+    for name, simulator in progress_bar(simulators.items(), desc="simulators", shown=progress):
         # The same draws for each, so that noise cancels in their differences.
         with borrowed_globals(rng := derive_rng(seed, 0, "simulator", problem.device)):
             try:

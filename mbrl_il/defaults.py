@@ -6,7 +6,7 @@ that is extended goes on as a longer one would have.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # `--help` lists the names, and must not wait for torch
     from mbrl_il.core import Problem
@@ -78,7 +78,7 @@ class Tuning:
     recency: float = 0.0  # of the model's rows; see `randomness.late_integers`
     start_recency: float = 0.0  # of the real states that rollouts start at
     carried: float = 0.5  # the share of rollouts that go on from where the last ones ended
-    critic: Literal["plain", "sharp", "normed"] = "plain"
+    sharp_critic: bool = False
 
 
 _FEW_ACTUATORS = Tuning()
@@ -87,7 +87,7 @@ _FEW_ACTUATORS = Tuning()
 _CHOICES = Tuning(
     updates=lambda fresh, rows: min(max(50, fresh + min(rows // 25, 25)), 1000),
     carried=0.8,
-    critic="sharp",
+    sharp_critic=True,
 )
 # Such a system must coordinate its actuators, and has many poor ways to do so.
 _MANY_ACTUATORS = Tuning(
@@ -101,7 +101,6 @@ _MANY_ACTUATORS = Tuning(
     decay=0.05,
     recency=2 / 3,
     start_recency=1.5,
-    critic="normed",  # among many columns, a plain one can feed on its own guesses and diverge
 )
 
 

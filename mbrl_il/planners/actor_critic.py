@@ -58,7 +58,7 @@ class ActorCritic(Planner):
         self.hidden = hidden = default_hidden(problem) if hidden is None else hidden
         self.inputs = Inputs(problem.observations)
         self.actor = self.actor_class()(problem, self.inputs, hidden).to(problem.device)
-        self.critic = Critic(self.inputs, hidden, problem.device, usual.critic)
+        self.critic = Critic(self.inputs, hidden, problem.device, sharp=usual.sharp_critic)
         self.horizon, self.rollouts = horizon or self.actor.horizon, rollouts or self.actor.rollouts
         self.rate = rate or self.actor.rate
         self.optimiser = Adam(self.actor.parameters())
@@ -87,7 +87,7 @@ class ActorCritic(Planner):
             real.obs, self.rollouts, rng, recency=usual.start_recency, carried=usual.carried
         )
         iterations = self.iterations or effort(data, self.actor.iterations, self.actor.growth)
-        minibatches = effort(data, MINIBATCHES) if usual.critic == "sharp" else MINIBATCHES
+        minibatches = effort(data, MINIBATCHES) if usual.sharp_critic else MINIBATCHES
         annealed = annealing(data) * _BASE_WIDTH / max([_BASE_WIDTH, *self.hidden])
         for iteration in range(iterations):
             pace = annealed * min(1, 2.0 * (1 - iteration / iterations))  # settle before acting

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from mbrl_il.core import Metrics
-from mbrl_il.networks import MLP, Adam, Inputs
+from mbrl_il.networks import MLP, Adam, Inputs, NormedMLP
 from mbrl_il.planners.imagination import Rollout
 from mbrl_il.randomness import Rng
 
 _RATE = 0.025
 MINIBATCHES = 3
 _SHARP_GAIN = 2.0
+_MOST_PLAIN_COLUMNS = 10  # among more, a plain network can feed on its own guesses and diverge
 
 
 class ValueNetwork(nn.Module):
@@ -21,10 +22,10 @@ class ValueNetwork(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, inputs: Inputs, hidden: Sequence[int], normed: bool = False) -> None:
+    def __init__(self, inputs: Inputs, hidden: Sequence[int], kind: type[MLP] = MLP) -> None:
         super().__init__()
         self.inputs = inputs
-        self.network = MLP([inputs.codec.feature_width, *hidden, 1], output_gain=0.0, normed=normed)
+        self.network = kind([inputs.codec.feature_width, *hidden, 1], output_gain=0.0)
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("scale", torch.zeros(()))
 
@@ -51,13 +52,14 @@ class ValueNetwork(nn.Module):
 
 
 class Critic:
-    """A "sharp" `kind` starts the first layer steep, to follow a value with fine detail."""
+    """`sharp` starts the first layer steep, so that it can follow a value with fine detail."""
 
     def __init__(
-        self, inputs: Inputs, hidden: Sequence[int], device: str, kind: str = "plain"
+        self, inputs: Inputs, hidden: Sequence[int], device: str, *, sharp: bool = False
     ) -> None:
-        self.value = ValueNetwork(inputs, hidden, normed=kind == "normed").to(device)
-        for tensor in self.value.network.layers()[0] if kind == "sharp" else ():
+        normed = not sharp and len(inputs.codec.continuous) > _MOST_PLAIN_COLUMNS
+        self.value = ValueNetwork(inputs, hidden, NormedMLP if normed else MLP).to(device)
+        for tensor in self.value.network.layers()[0] if sharp else ():
             tensor.detach().mul_(_SHARP_GAIN)
         self.optimiser = Adam(self.value.parameters())
 

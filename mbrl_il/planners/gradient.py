@@ -7,6 +7,7 @@ from torch import Tensor
 from mbrl_il.core import Metrics, Model, Plan
 from mbrl_il.data import Dataset
 from mbrl_il.defaults import tuning
+from mbrl_il.networks import frozen_copy
 from mbrl_il.planners.actor_critic import ActorCritic
 from mbrl_il.planners.actors import CategoricalActor, GaussianActor
 from mbrl_il.planners.caution import Caution
@@ -38,8 +39,9 @@ class GradientPlanner(ActorCritic):
         return metrics
 
     def plan(self) -> Plan:
-        plan = super().plan()
-        return Plan(self.steady or plan.policy, plan.value)
+        if self.steady is None:
+            return super().plan()
+        return Plan(self.steady, frozen_copy(self.critic.value))
 
     def improve(
         self, model: Model, caution: Caution, starts: Tensor, rate: float, rng: Rng

@@ -27,10 +27,8 @@ def test_a_stored_run_acts_as_it_did(name):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_stored_planner_goes_on_from_the_values_that_it_had(name, tmp_path):
-    run, expected = (
-        mbrl_il.Run.resume(shutil.copytree(STORED / name, tmp_path / name)),
-        EXPECTED[name],
-    )
+    folder = shutil.copytree(STORED / name, tmp_path / name)
+    run, expected = mbrl_il.Run.resume(folder), EXPECTED[name]
     obs = torch.from_numpy(run.problem.observations.encode(np.array(expected["obs"])))
     latest = expected.get("latest_values", expected["values"])  # where the best round was earlier
     np.testing.assert_allclose(run.planner.plan().value(obs), latest, rtol=1e-4, atol=1e-6)

@@ -99,7 +99,8 @@ class CategoricalActor(Actor):
         return (log_prob.sum(-1) / self.sizes + self.sizes.log()).mean(-1)
 
     def logits(self, obs: Tensor) -> Tensor:
-        return self.heads(obs).unflatten(-1, self.padding.shape) + self.padding
+        # Not `unflatten`, which fixes the batch size of an ONNX file.
+        return self.heads(obs).view(*obs.shape[:-1], *self.padding.shape) + self.padding
 
 
 class EMAPolicy(Policy, nn.Module):

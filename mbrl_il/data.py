@@ -28,6 +28,7 @@ class Transitions:
     step: Tensor = None  # type: ignore[assignment]  # [B] steps since the reset; by default -1
     exploratory: Tensor = None  # type: ignore[assignment]  # [B] bool; by default False
     notes: dict[str, Tensor] = field(default_factory=dict)  # per-row values that a loss caches
+    action_mask: Tensor | None = None  # [B, flags] bool, of `obs`; all False where it is not known
 
     def __post_init__(self) -> None:
         for name, default in (("truncated", False), ("step", -1), ("exploratory", False)):
@@ -43,8 +44,15 @@ class Transitions:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Transitions":
         """Apply `change` to every column."""
-        columns = {name: change(getattr(self, name)) for name in _COLUMNS}
+        columns = {name: change(getattr(self, name)) for name in _columns(self)}
         return Transitions(**columns, notes={k: change(note) for k, note in self.notes.items()})
+
+    def masked_like(self, other: "Transitions") -> "Transitions":
+        """With unknown masks, if `other` has masks and these rows have none."""
+        if self.action_mask is not None or other.action_mask is None:
+            return self
+        unknown = other.action_mask.new_zeros(len(self), other.action_mask.shape[1])
+        return replace(self, action_mask=unknown)
 
     def noted(self, **notes: Tensor) -> "Transitions":
         return replace(self, notes=self.notes | notes)
@@ -72,8 +80,10 @@ class Transitions:
 
     @staticmethod
     def concatenate(batches: Sequence["Transitions"]) -> "Transitions":
+        like = max(batches, key=lambda batch: batch.action_mask is not None)
+        batches = [batch.masked_like(like) for batch in batches]
         columns: dict[str, Any] = {
-            name: torch.cat([getattr(batch, name) for batch in batches]) for name in _COLUMNS
+            name: torch.cat([getattr(batch, name) for batch in batches]) for name in _columns(like)
         }
         return Transitions(**columns)
 
@@ -96,8 +106,15 @@ class Dataset:
     def rounds(self) -> int:
         return len(self.offsets) - 1
 
+    @property
+    def masked(self) -> bool:
+        """Whether any batch came with action masks."""
+        return self.rounds > 0 and self._store.action_mask is not None
+
     def append(self, batch: Transitions) -> None:
         start, end = len(self), len(self) + len(batch)
+        if self.rounds:
+            self._store, batch = self._store.masked_like(batch), batch.masked_like(self._store)
         if not self.rounds or end > len(self._store):
             like = self._store if self.rounds else replace(batch, notes={})
             grown = like.map(lambda column: column.new_empty((2 * end, *column.shape[1:])))
@@ -166,7 +183,8 @@ class Dataset:
         return rows.obs[rows.step == 0]
 
     def _put(self, places: Tensor, rows: Transitions) -> None:
-        for name in _COLUMNS:
+        rows = rows.masked_like(self._store)
+        for name in _columns(self._store):
             column = getattr(self._store, name)
             column[places] = getattr(rows, name).to(column)
 
@@ -184,6 +202,10 @@ class Cursor:
         return first
 
 
+def _columns(rows: Transitions) -> tuple[str, ...]:
+    return _COLUMNS if rows.action_mask is None else (*_COLUMNS, "action_mask")
+
+
 def _copy(source: Transitions, target: Transitions) -> None:
-    for name in _COLUMNS:
+    for name in _columns(target):
         getattr(target, name).copy_(getattr(source, name))

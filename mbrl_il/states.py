@@ -157,14 +157,14 @@ def _observes_differently(env: gym.Env) -> bool:
 
 
 def _can_restore(thing: Any) -> bool:
-    return _has_method(thing, "save_state", 0) and _has_method(thing, "restore_state", 1)
+    return has_method(thing, "save_state", 0) and has_method(thing, "restore_state", 1)
 
 
 def _can_set(thing: Any) -> bool:
-    return _has_method(thing, "set_observation", 1)
+    return has_method(thing, "set_observation", 1)
 
 
-def _has_method(thing: Any, name: str, arguments: int) -> bool:
+def has_method(thing: Any, name: str, arguments: int) -> bool:
     """A flag, a `save_state(path)` or an answer of `__getattr__` has our name by chance."""
     if not inspect.isroutine(inspect.getattr_static(thing, name, None)):
         return False

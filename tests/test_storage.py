@@ -158,7 +158,7 @@ def test_the_journal_holds_further_fields(whole, tmp_path):
     journal.amend(3, "set_aside", np.ones((1, 1)))
     journal.close()
     found = Journal(tmp_path / "journal", whole.problem).read()
-    notes = found.rows.notes
+    notes = found.rows.notes | {"action_mask": found.rows.action_mask}
     assert {name: notes[name][-1:].tolist() for name in fields} == fields and found.logged == 15
     assert notes["episode"][:, 0].tolist() == [0] * 10 + [1] * 5 + [2]
     assert notes["set_aside"].nonzero().tolist() == [[3, 0]] and not found.damage

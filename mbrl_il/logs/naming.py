@@ -77,6 +77,15 @@ class Naming:
             width += 1
         return [f"{role}_{i}" for i in range(width)] or [role]
 
+    def masks(self, width: int) -> list[str]:
+        """The file's names for the `width` flags of the action mask, if it has them."""
+        ours = [f"action_mask_{i}" for i in range(width)]
+        if not width or not self._find(ours[0]) or self._find(ours[0]) in self.taken:
+            return []
+        if self._find(f"action_mask_{width}") or not all(map(self._find, ours)):
+            raise InputError(f"its action mask must be the columns {ours[0]} to {ours[-1]}.")
+        return [self._take(name, name) for name in ours]
+
     def scalars(self) -> dict[str, str]:
         """The file's name for each column that holds one number. Call it last."""
         mapped = [name for name in OPTIONAL if self.columns.get(name)]

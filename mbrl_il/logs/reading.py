@@ -47,13 +47,16 @@ def read_transitions(
     with _opened(Path(path), columns or {}, encoding, decimal, sheet) as (log, naming):
         states, actions = problem.observations, problem.actions
         vectors = naming.vectors(states.names, actions.names)
+        flags = naming.masks(sum(actions.sizes))
         scalars = naming.scalars()
-        cells = Cells(log, [*sum(vectors, []), *scalars.values()])
+        cells = Cells(log, [*sum(vectors, []), *flags, *scalars.values()])
         obs, action, next_obs = map(cells.vector, vectors, (states, actions, states))
         found = {
             ours.removeprefix("episode_"): cells.scalar(ours, theirs)
             for ours, theirs in scalars.items()
         }
+        if flags:
+            found["action_mask"] = np.column_stack([cells.scalar("flag", name) for name in flags])
     found.setdefault("weight", np.ones_like(found["reward"]))
     found["truncated"] = found.get("truncated", False) & ~found["terminated"]
     found |= {"obs": obs, "action": action, "next_obs": next_obs}

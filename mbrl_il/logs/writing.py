@@ -91,4 +91,7 @@ def _columns(batch: Transitions, problem: Problem) -> dict[str, np.ndarray]:
         name: getattr(batch, name.removeprefix("episode_")).numpy(force=True)
         for name in REQUIRED + OPTIONAL
     }
+    if batch.action_mask is not None:
+        flags = batch.action_mask.numpy(force=True).T
+        scalars |= {f"action_mask_{i}": flag.astype("i1") for i, flag in enumerate(flags)}
     return columns | {name: np.ascontiguousarray(column) for name, column in scalars.items()}

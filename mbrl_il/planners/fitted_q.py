@@ -30,6 +30,9 @@ class GreedyActor(Actor):
     def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
         return self.choices[self.heads(obs).argmax(-1)]
 
+    def preferences(self, obs: Tensor) -> Tensor:
+        return self.heads(obs)
+
 
 class FittedQ(GradientPlanner):
     """Fits Q = V + A. V learns as in `GradientPlanner`, and A follows the model's backups.

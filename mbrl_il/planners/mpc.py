@@ -2,6 +2,8 @@
 a learned first guess and terminal value, as in TD-MPC (Hansen and others, 2022).
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -84,6 +86,10 @@ class SearchPolicy(Policy):
     def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
         fixed = torch.Generator(obs.device)
         return torch.stack([self._search(row[None], fixed.manual_seed(0)) for row in obs])
+
+    @property
+    def preferences(self) -> Callable[[Tensor], Tensor] | None:
+        return getattr(self.guide.policy, "preferences", None)
 
     def _search(self, obs: Tensor, rng: Rng) -> Tensor:
         guided = imagine(self.model, self.guide.policy.act, obs, self.horizon, rng)

@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.nn import functional
 
 from mbrl_il.core import Metrics, Model, Plan, Planner, Policy
 from mbrl_il.data import Dataset
@@ -183,6 +184,27 @@ class SB3Policy(Policy, nn.Module):
     def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
         action = self.network._predict(self.adapter.inputs(obs), deterministic=True)
         return self.adapter.real_actions(action)
+
+    @property
+    def preferences(self) -> Callable[[Tensor], Tensor] | None:
+        known = any(hasattr(self.network, n) for n in ("q_net", "quantile_net", "mlp_extractor"))
+        return self._scores if known else None
+
+    def _scores(self, obs: Tensor) -> Tensor:
+        """For discrete actions: Q, or the policy's logits."""
+        network: Any = self.network
+        inputs = self.adapter.inputs(obs)
+        if hasattr(network, "q_net"):
+            return network.q_net(inputs)
+        if hasattr(network, "quantile_net"):
+            return network.quantile_net(inputs).mean(1)
+        features = BasePolicy.extract_features(network, inputs, network.pi_features_extractor)
+        logits = network.action_net(network.mlp_extractor.forward_actor(features))
+        if isinstance(self.adapter.action_space, spaces.Discrete):
+            return logits
+        sizes = self.adapter.actions.sizes
+        parts = zip(logits.split(sizes, 1), sizes, strict=True)
+        return torch.stack([functional.pad(part, (0, max(sizes) - n)) for part, n in parts], 1)
 
 
 def _only_for_training(part: Any) -> bool:

@@ -9,9 +9,10 @@ import io
 import itertools
 import json
 import os
+import threading
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,10 @@ FIELDS = {
     "episode": "<i4",  # counted from 0; -1 where the row's place in an episode is unknown
     "logged": "u1",  # whether it came from logs
     "set_aside": "u1",  # whether it holds a wild reading
-    # These are there only in a journal that was created with a width for them.
+    # These are there only in a journal that has been given a width or a value for them.
     "wished": "<f4",  # the action that the policy asked for, beside the one that was sent
     "crossed": "u1",  # one for each limit
-    "action_mask": "u1",  # one for each action
+    "action_mask": "u1",  # of the observation; all 0 where it is not known
 }
 _PAGE, _ROOM = 4096, 200  # the header is whole pages, with room for its counts to grow
 _STEP = SCALAR_COLUMNS.index("step") - len(SCALAR_COLUMNS)
@@ -61,27 +62,33 @@ class Journal:
         self.header: dict[str, Any] = {"format": FORMAT, "columns": columns}
         self.header |= {"fields": fields | (widths or {}), "rows": 0, "logged": 0, "lost": 0}
         self.header["env"] = 0  # the fingerprint of its table, if it has one
+        self._reopening = threading.Lock()  # `sync` runs on another thread
         self._lay_out()
 
     def create(self, logs: Transitions | None, env: int) -> None:
         self.header["env"] = env
+        masks = logs.action_mask if logs else None
+        if masks is not None:
+            self._lay_out(action_mask=masks.shape[1])
         blocks = self._blocks(logs.to_matrix().numpy(force=True)) if logs else self._blocks()
         blocks["logged"] = 1
+        if masks is not None:
+            blocks["action_mask"] = masks.numpy(force=True)
         self._write(blocks)
 
     def read(self, expected: int = 0) -> Contents:
         """`expected` is how many steps, logged and real, the run's other files know of."""
         content = self.path.read_bytes() if self.path.exists() else b""
         sound_header = self._read_header(content)
-        header, size = self.header, self._dtype.itemsize
+        if not sound_header and self.problem.actions.finite:
+            self._guess_masks(content)
+        header = self.header
         self._episodes = 0
         if header["format"] == 1:
             blocks = self._blocks(format1.journal_rows(header, content))
             blocks["logged"][: header["logged"]], sound = 1, np.ones(len(blocks), bool)
         else:
-            whole = max(len(content) - self._start, 0) // size
-            blocks = np.frombuffer(content, self._dtype, whole, min(self._start, len(content)))
-            sound = blocks["crc"] == self._checksums(blocks, 0)
+            blocks, sound = self._parse(content)
         count = max(len(blocks), header["rows"], expected - header["lost"])
         lost = np.flatnonzero(~np.pad(sound, (0, count - len(blocks))))
         self._sound = blocks = blocks if sound.all() else blocks[sound]
@@ -112,11 +119,12 @@ class Journal:
             self._write(self._sound)
         self.rows, self._episodes = len(self._sound), self._sound["episode"].max(initial=-1) + 1
         del self._sound
-        with writing(self.path):
-            self._file = self.path.open("r+b", buffering=0)
-            self._file.seek(self._start + self.rows * self._dtype.itemsize)
+        self._open_at_end()
 
     def append(self, matrix: np.ndarray, **fields: np.ndarray) -> None:
+        """`fields` are [rows, width]. One that the file lacks is added, as 0 in earlier rows."""
+        for name in fields.keys() - self.header["fields"].keys() if fields else ():
+            self._add_field(name, np.shape(fields[name])[1])
         if len(matrix) == 1 and not fields:  # once a step, where NumPy's overhead would show
             step = matrix.item(_STEP)
             self._episodes += step == 0
@@ -151,12 +159,50 @@ class Journal:
         self._put(self._header_bytes(self.rows), 0, self._file.tell())
 
     def sync(self) -> None:
-        with writing(self.path):
+        with writing(self.path), self._reopening:
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
         with self._file, suppress(StorageError):
             self.count()
+
+    def _open_at_end(self) -> None:
+        with writing(self.path):
+            self._file = self.path.open("r+b", buffering=0)
+            self._file.seek(self._start + self.rows * self._dtype.itemsize)
+
+    def _add_field(self, name: str, width: int) -> None:
+        """Whether an env gives masks shows only once it runs."""
+        old, _ = self._parse(self.path.read_bytes())
+        fields, episodes = self.header["fields"], self._episodes
+        with self._reopening:
+            self._file.close()
+            try:
+                self._lay_out(**{name: width})
+                blocks = np.zeros(self.rows, self._dtype)
+                for field in fields:
+                    blocks[field] = old[field][: self.rows]
+                self._write(blocks)
+                fields = self.header["fields"]
+            finally:  # if the disk was full, the old file stands
+                self.header["fields"] = fields
+                self._lay_out()
+                self._episodes = episodes
+                self._open_at_end()
+
+    def _guess_masks(self, content: bytes) -> None:
+        """Without a header, only the checksums tell whether the rows hold masks."""
+        fields, sound = self.header["fields"], self._parse(content)[1].sum()
+        self._lay_out(action_mask=sum(self.problem.actions.sizes))
+        if self._parse(content)[1].sum() <= sound:
+            self.header["fields"] = fields
+            self._lay_out()
+
+    def _parse(self, content: bytes) -> tuple[np.ndarray, np.ndarray]:
+        """The whole blocks, and whether each is sound."""
+        whole = max(len(content) - self._start, 0) // self._dtype.itemsize
+        blocks = np.frombuffer(content, self._dtype, whole, min(self._start, len(content)))
+        return blocks, blocks["crc"] == self._checksums(blocks, 0)
 
     def _read_header(self, content: bytes) -> bool:
         """Where it is damaged, the usual fields are assumed, and the rows' checksums confirm it."""
@@ -175,7 +221,8 @@ class Journal:
         self._lay_out()
         return True
 
-    def _lay_out(self) -> None:
+    def _lay_out(self, **widths: int) -> None:
+        self.header["fields"] = self.header["fields"] | widths
         fields = [(name, FIELDS[name], (width,)) for name, width in self.header["fields"].items()]
         self._dtype, self._episodes = np.dtype([*fields, ("crc", "<u4")]), 0
         named = json.dumps([self.header["columns"], self.header["fields"]])
@@ -194,7 +241,10 @@ class Journal:
         fields = {
             name: torch.from_numpy(blocks[name].copy()).to(device) for name in self.header["fields"]
         }
-        return Transitions.from_matrix(fields.pop("transition"), width).noted(**fields)
+        rows = Transitions.from_matrix(fields.pop("transition"), width)
+        if "action_mask" in fields:
+            rows = replace(rows, action_mask=fields.pop("action_mask") > 0)
+        return rows.noted(**fields)
 
     def _checksums(self, blocks: np.ndarray, first: int) -> np.ndarray:
         bodies = blocks.view([("body", f"V{self._dtype.itemsize - 4}"), ("crc", "<u4")])["body"]

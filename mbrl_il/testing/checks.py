@@ -238,7 +238,8 @@ def _behaviour(plan: Plan, trial: Trial) -> list[Tensor]:
 def _collected(trial: Trial) -> Tensor:
     collector, problem, data = trial.component(), trial.problem, Dataset()
     recorded: list[np.ndarray] = []
-    collector.system = system = System(trial.env, problem, recorder=recorded.append)
+    system = System(trial.env, problem, recorder=lambda rows, **_: recorded.append(rows))
+    collector.system = system
     plan = Plan(UniformPolicy(problem.actions), ZeroValue())
     model = trial.default("learner").model()
     with saveable(collector), torch.no_grad():

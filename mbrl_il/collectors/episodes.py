@@ -24,6 +24,11 @@ _REMEMBERED = 512  # real states that novelty is measured against
 _CURIOUS_ROWS = 400  # real steps after which curiosity fades, where episodes end
 
 
+def slack(taken: int) -> float:
+    """How many steps a policy may run ahead of its share."""
+    return max(_MIN_SLACK, _RELATIVE_SLACK * taken)
+
+
 class MixedCollector(Collector):
     """Base of the collectors that mix the current policy with an explorer's.
 
@@ -83,8 +88,7 @@ class EpisodeCollector(MixedCollector):
     def collect(self, policy: Policy, n: int, rng: Rng) -> Transitions:
         system = self.system
         for _ in range(n):
-            slack = max(_MIN_SLACK, _RELATIVE_SLACK * self.taken)
-            if system.obs is None or abs(self.lead) >= slack:
+            if system.obs is None or abs(self.lead) >= slack(self.taken):
                 self.exploring = self.lead <= 0 < self.explore_share
             obs = system.reset(draw_seed(rng)) if system.obs is None else system.obs
             acting = self._exploratory if self.exploring else policy
@@ -127,10 +131,10 @@ class Curious(Explorer):
             return UniformPolicy(self.problem.actions)
         if data.all().terminated.any() and len(data) * uniform((), rng) > _CURIOUS_ROWS:
             return Noisy(self.problem).policy(plan, model, data, rng)
-        return _CuriousPolicy(self, plan, model, data.pool(_REMEMBERED, rng).next_obs)
+        return CuriousPolicy(self, plan, model, data.pool(_REMEMBERED, rng).next_obs)
 
 
-class _CuriousPolicy(Policy):
+class CuriousPolicy(Policy):
     def __init__(self, settings: Curious, plan: Plan, model: Model, seen: Tensor) -> None:
         self.settings, self.plan, self.model = settings, plan, model
         self.inputs = Normaliser(settings.problem.observations).to(seen.device)
@@ -177,10 +181,10 @@ class Noisy(Explorer):
     def policy(self, plan: Plan, model: Model, data: Dataset, rng: Rng) -> Policy:
         if not len(data):
             return UniformPolicy(self.problem.actions)
-        return _NoisyPolicy(plan.policy, self.problem.actions, self.scale, self.correlation)
+        return NoisyPolicy(plan.policy, self.problem.actions, self.scale, self.correlation)
 
 
-class _NoisyPolicy(Policy):
+class NoisyPolicy(Policy):
     def __init__(self, base: Policy, actions: Codec, scale: float, correlation: float) -> None:
         self.base, self.actions, self.scale, self.correlation = base, actions, scale, correlation
         self.noise = torch.zeros((), device=actions.device)
@@ -190,8 +194,8 @@ class _NoisyPolicy(Policy):
         if rng is None:
             return action
         if actions.finite:
-            swap = uniform((len(obs), 1), rng) < self.scale
-            return torch.where(swap, actions.sample((len(obs),), rng), action)
+            swap = uniform((obs.shape[0], 1), rng) < self.scale
+            return torch.where(swap, actions.sample((obs.shape[0],), rng), action)
         fresh = math.sqrt(1 - self.correlation**2) * normal(action.shape, rng)
         self.noise = self.correlation * self.noise + fresh
         spread = self.scale * (actions.high - actions.low) / 2

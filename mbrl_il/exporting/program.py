@@ -82,10 +82,16 @@ class Program:
             alike = found.shape == wanted.shape
             if alike and not self.noise.rng and rows > 1:
                 alike = bool(((found - wanted).abs() > _TOLERANCE * span).float().mean() <= _TIES)
-            if not alike:
+            if not (alike and self._is_pure(inputs)):
                 raise InputError(
                     f"The policy {self.name} acts differently once traced, so it is not exported."
                 )
+
+    def _is_pure(self, inputs: list[Tensor]) -> bool:
+        """Whether equal inputs and draws give equal actions, as they must in a file."""
+        with torch.random.fork_rng([]):
+            first = self(*inputs)[0]
+        return self.problem.device != "cpu" or first.equal(self(*inputs)[0])
 
 
 def _is_finite(rows: Tensor) -> Tensor:

@@ -21,11 +21,23 @@ from mbrl_il.metrics import Row, describe_return, last_test
 from mbrl_il.outliers import Screen
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import derive_rng
+from mbrl_il.view import View
+
+_LOOP = """
+    obs, _ = env.reset()
+    state, done = None, False
+    while not done:
+        action, state = agent.predict(obs, state, episode_start=state is None)
+        obs, reward, terminated, truncated, _ = env.step(action)
+        done = terminated or truncated"""
 
 
 @dataclass(eq=False, repr=False)
 class Agent:
-    """The policy of one round, with its value and model, and the whole run's data and rows."""
+    """The policy of one round, with its value and model, and the whole run's data and rows.
+
+    `problem` and `data` are plain. The policy, value and model take the states of `view`.
+    """
 
     problem: Problem
     policy: Policy
@@ -36,8 +48,10 @@ class Agent:
     data: Dataset = field(default_factory=Dataset)
     metrics: list[Row] = field(default_factory=list)
     folder: Path | None = None
+    view: View = None  # type: ignore[assignment]  # by default, the plain observations
 
     def __post_init__(self) -> None:
+        self.view = self.view or View(self.problem)
         self._rng = derive_rng(0, self.round, "predict", self.problem.device)
         codec = self.problem.observations
         discrete, largest = np.array(codec.sizes) > 0, np.finfo(np.float32).max
@@ -68,11 +82,23 @@ class Agent:
         episode_start: Any = None,
         deterministic: bool = True,
     ) -> tuple[Any, Any]:
-        """The action for one observation, or a batch of each, and `state` unchanged, as in SB3."""
-        rows = self._encode(observation)
+        """The action for one observation, or a batch of each, and the state to pass next time.
+
+        As for SB3's recurrent policies, `state` is None at first, and `episode_start` marks the
+        observations that begin an episode. An agent with no memory gives `state` back unchanged.
+        """
+        rows, view = self._encode(observation), self.view
         obs = torch.from_numpy(rows.reshape(-1, rows.shape[-1])).to(self.problem.device)
         with torch.no_grad():
-            action = self.policy.act(obs, None if deterministic else self._rng).numpy(force=True)
+            if view.window:
+                obs = view.recall(obs, obs.new_tensor(self._carried(state, episode_start, len(obs))))
+            elif view.ignored:
+                obs = view.begin(obs)
+            chosen = self.policy.act(obs, None if deterministic else self._rng)
+            if view.window:
+                sent = chosen.clamp(self.problem.actions.low, self.problem.actions.high)
+                state = view.carry(obs, sent).numpy(force=True)
+        action = chosen.numpy(force=True)
         return self.problem.actions.decode(action if rows.ndim > 1 else action[0]), state
 
     def export(self, path: str | Path) -> Path:
@@ -83,6 +109,25 @@ class Agent:
             rows = torch.cat([rows, seen.obs])
         export_policy(self.policy, self.problem, rows, Path(path))
         return Path(path)
+
+    def _carried(self, state: Any, episode_start: Any, count: int) -> np.ndarray:
+        if state is None and episode_start is None:
+            raise InputError(
+                "This agent acts on the last few steps, so `predict` needs the state that it "
+                f"returned last time, or `episode_start`. Write the loop like this:\n{_LOOP}"
+            )
+        shape = count, self.view.carried_width
+        try:
+            carried = np.zeros(shape) if state is None else np.array(state, float).reshape(shape)
+            carried[np.broadcast_to(np.asarray(episode_start, bool).ravel(), count)] = 0
+        except (ValueError, TypeError):
+            raise InputError(
+                f"For {count} observations, `state` must be what `predict` last returned for as "
+                f"many, of shape {shape}, and `episode_start` one flag or {count}."
+            ) from None
+        if not np.isfinite(carried).all():
+            raise InputError("`state` holds NaN or infinity, so `predict` did not return it.")
+        return carried
 
     def _encode(self, observation: Any) -> np.ndarray:
         space = self.problem.observation_space

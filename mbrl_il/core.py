@@ -126,6 +126,7 @@ class Collector(ABC):
     """Spends real steps, through `self.system`, which is set before the first round."""
 
     system: System
+    sets_states = False  # whether it puts the env in chosen states, whose past is then unknown
 
     def prepare(self, plan: Plan, model: Model, data: Dataset, rng: Rng) -> Exploration | None:
         """Choose the coming round's exploration and describe it, if it can be described."""

@@ -63,6 +63,11 @@ class Transitions:
         ended = (self.terminated | self.truncated)[:-1]
         return torch.cat([torch.zeros_like(self.terminated[:1]), linked & ~ended])
 
+    def ages(self) -> Tensor:
+        """How many rows lead up to each one without a break: [B]."""
+        index = torch.arange(len(self), device=self.reward.device)
+        return index - (index * ~self.follows()).cummax(0).values
+
     def to_matrix(self) -> Tensor:
         """One float32 row a step: obs, action, next_obs, then the scalar columns."""
         return torch.column_stack([getattr(self, name).float() for name in _COLUMNS])

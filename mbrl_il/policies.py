@@ -65,15 +65,28 @@ class ZeroValue:
         return obs.new_zeros(obs.shape[:-1])
 
 
+class PlainPolicy(Policy):
+    """Shows a policy that was made for the plain problem only the observation in each state."""
+
+    def __init__(self, problem: Problem, policy: Policy) -> None:
+        self.width, self.policy = problem.plain.observations.width, policy
+
+    def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
+        return self.policy.act(obs[:, : self.width], rng)
+
+    def probabilities(self, obs: Tensor, actions: Codec) -> Tensor:
+        return self.policy.probabilities(obs[:, : self.width], actions)
+
+
 class ExternalPolicy(Policy):
     """A user's function from one observation to one action, or an object with SB3's `predict`."""
 
     def __init__(self, problem: Problem, source: Callable[[Any], Any] | Any) -> None:
-        self.observations, self.actions = problem.observations, problem.actions
+        self.observations, self.actions = problem.plain.observations, problem.actions
         self.source = source
 
     def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
-        rows = obs.numpy(force=True)
+        rows = obs[:, : self.observations.width].numpy(force=True)
         chosen = [self.actions.encode(self._one(self.observations.decode(row))) for row in rows]
         action = torch.from_numpy(np.stack(chosen)).to(obs.device)
         return action.clamp(self.actions.low, self.actions.high)

@@ -1,7 +1,8 @@
 """What is known of a task in advance."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from gymnasium import Env, Space
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from mbrl_il.errors import InputError
 from mbrl_il.spaces import Codec, action_codec
+from mbrl_il.window import Window
 
 MAX_TABLE_PAIRS = 5_000_000
 
@@ -26,6 +28,7 @@ class Problem:
     terminated: Rule | None = None
     _: KW_ONLY
     device: str = "cpu"
+    window: Window | None = None  # with one, the observation space is that of its states
     observations: Codec = field(init=False, repr=False, compare=False)
     actions: Codec = field(init=False, repr=False, compare=False)
 
@@ -37,6 +40,22 @@ class Problem:
 
     def __deepcopy__(self, memo: dict) -> "Problem":
         return self  # immutable, so snapshots share it
+
+    @property
+    def plain(self) -> "Problem":
+        """The problem as the env poses it, with no window."""
+        return self._plain if self.window else self
+
+    @cached_property
+    def _plain(self) -> "Problem":
+        assert self.window
+        return replace(self, observation_space=self.window.observations.space, window=None)
+
+    def through(self, window: Window | None) -> "Problem":
+        """The problem whose observations are the states of `window`."""
+        if window is None:
+            return self.plain
+        return replace(self, observation_space=window.space, window=window)
 
     @property
     def pairs(self) -> int:

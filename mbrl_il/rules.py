@@ -14,7 +14,8 @@ def apply_rules(
     """Replace predicted rewards and continuation probabilities, wherever a rule is given.
 
     `obs` and `action` broadcast against `next_obs`. The values are the rule's and the gradients
-    stay the model's, so a rule may be a step function or use NumPy.
+    stay the model's, so a rule may be a step function or use NumPy. Of a state, it sees
+    only the observation.
     """
     if problem.reward:
         given = _evaluate(problem, "reward", problem.reward, obs, action, next_obs)
@@ -29,9 +30,11 @@ def _evaluate(
     problem: Problem, name: str, rule: Rule, obs: Tensor, action: Tensor, next_obs: Tensor
 ) -> Tensor:
     shape = next_obs.shape[:-1]
-    codecs = problem.observations, problem.actions, problem.observations
+    codecs = problem.plain.observations, problem.actions, problem.plain.observations
     arguments = [
-        codec.structure(rows.detach().expand(*shape, -1).reshape(-1, codec.width).clone())
+        codec.structure(
+            rows.detach()[..., : codec.width].expand(*shape, -1).reshape(-1, codec.width).clone()
+        )
         for codec, rows in zip(codecs, (obs, action, next_obs), strict=True)
     ]
     try:

@@ -42,6 +42,8 @@ class Codec:
         self._low, self._high = limits
         self.low = torch.tensor(self._low, dtype=torch.float32, device=device)
         self.high = torch.tensor(self._high, dtype=torch.float32, device=device)
+        middle = np.where(sizes > 0, 0, np.nan_to_num(low) / 2 + np.nan_to_num(high) / 2)
+        self._middle = torch.tensor(middle, dtype=torch.float32, device=device)
         self.sizes = tuple(int(size) for size in sizes)
         self.names = tuple(name for leaf in self._leaves for name in _names(role, *leaf))
         self.continuous = [column for column, size in enumerate(self.sizes) if not size]
@@ -59,6 +61,11 @@ class Codec:
                 "values are quantities, such as a converter's counts, declare them as a Box."
             )
         return width
+
+    @property
+    def feature_columns(self) -> list[int]:
+        """The column behind each of the `features`."""
+        return self.continuous + [c for c in self.categorical for _ in range(self.sizes[c])]
 
     def __deepcopy__(self, memo: dict) -> "Codec":
         return self  # immutable, so snapshots share it
@@ -127,6 +134,10 @@ class Codec:
             values = torch.arange(self.sizes[column], device=rows.device)
             parts.append((digits[..., column, None] == values).to(rows.dtype))
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+    def centred(self, rows: Tensor) -> Tensor:
+        """The `features` of a bounded space, less the middle of each continuous column."""
+        return self.features(rows - self._middle)
 
     def sample(self, shape: tuple[int, ...], rng: Rng) -> Tensor:
         """Uniform rows [*shape, width] of a bounded space."""

@@ -14,6 +14,7 @@ from mbrl_il.outliers import Screen
 from mbrl_il.problem import Problem
 from mbrl_il.process import seeded
 from mbrl_il.randomness import Rng, derive_rng
+from mbrl_il.view import View, Viewed
 
 _STARTS, _STEPS = 32, 10
 _MAX_GROWTH = 1e6  # times the largest observed number
@@ -33,29 +34,42 @@ class Round:
     plan: Plan
     metrics: Metrics
     seconds: dict[str, float]  # by stage: collect, learn, plan
-    data: Dataset = field(default_factory=Dataset)  # as the components were shown it; see `Screen`
+    data: Dataset = field(default_factory=Dataset)  # as the components were shown it
     set_aside: dict[int, str] = field(default_factory=dict)  # why each wild row so far is so
 
 
 class Trainer:
     """The two halves of a round: collecting a batch, and learning from one.
 
-    `data` gets every row as it is. The components see it with the wild readings set aside.
+    `data` gets every row as it is. The components see it with the wild readings set aside, and
+    as the states that `view` makes.
     """
 
     def __init__(
-        self, problem: Problem, learner: ModelLearner, planner: Planner, data: Dataset, seed: int
+        self,
+        problem: Problem,
+        learner: ModelLearner,
+        planner: Planner,
+        data: Dataset,
+        seed: int,
+        view: View | None = None,
     ) -> None:
         self.problem, self.learner, self.planner = problem, learner, planner
-        self.data, self.seed, self.screen = data, seed, Screen(data, problem)
+        self.data, self.seed, self.screen = data, seed, Screen(data, problem.plain)
+        self._viewed = Viewed(view or View(problem))
         self.model, self.plan = learner.model(), planner.plan()
         self._seconds = {"collect": 0.0}
+
+    @property
+    def shown(self) -> Dataset:
+        """The data as the components see it."""
+        return self._viewed.of(self.screen.data)
 
     def collect(self, collector: Collector, n: int) -> tuple[Transitions, Exploration | None]:
         """Take `n` real steps with the current policy and the collector's explorer."""
         before = collector.system.steps
         with self._stage("collect", self.data.rounds + 1) as rng, torch.no_grad():
-            exploration = collector.prepare(self.plan, self.model, self.screen.data, rng)
+            exploration = collector.prepare(self.plan, self.model, self.shown, rng)
             batch = collector.collect(self.plan.policy, n, rng)
         if not batch or len(batch) != collector.system.steps - before:
             raise InputError(
@@ -67,24 +81,36 @@ class Trainer:
         self, batch: Transitions, exploration: Exploration | None = None, real_steps: int = 0
     ) -> Round:
         """Add `batch` to the data, update the model, and improve the policy in it."""
-        played = self.model, self.plan, exploration, batch
+        played_model, played_plan = self.model, self.plan
         self.data.append(batch)
-        index, screen = self.data.rounds, self.screen
+        index = self.data.rounds
 
         with self._stage("learn", index) as rng:
-            screen.update()
-            learned = self.learner.update(screen.data, self.plan.value, rng)
+            self.screen.update()
+            shown = self.shown
+            learned = self.learner.update(shown, self.plan.value, rng)
             self.model = self.learner.model()
-            check_model(self.model, screen.data, self.problem, rng)
+            check_model(self.model, shown, self.problem, rng)
 
         with self._stage("plan", index) as rng:
-            planned = self.planner.update(self.model, screen.data, rng)
+            planned = self.planner.update(self.model, shown, rng)
             self.plan = self.planner.plan()
 
-        metrics = _prefixed("model", learned) | _prefixed("planner", planned)
         seconds, self._seconds = self._seconds, {"collect": 0.0}
-        record = *played, self.model, self.plan, metrics, seconds, screen.data, screen.set_aside
-        return Round(index, real_steps, *record)
+        return Round(
+            index=index,
+            real_steps=real_steps,
+            played_model=played_model,
+            played_plan=played_plan,
+            exploration=exploration,
+            batch=batch,
+            model=self.model,
+            plan=self.plan,
+            metrics=_prefixed("model", learned) | _prefixed("planner", planned),
+            seconds=seconds,
+            data=shown,
+            set_aside=self.screen.set_aside,
+        )
 
     @contextmanager
     def _stage(self, name: str, index: int) -> Iterator[Rng]:
@@ -112,7 +138,7 @@ def run_rounds(
     (logs, or steps recovered after a crash) makes a round before any new step is taken.
     """
     system = collector.system
-    trainer = Trainer(system.problem, learner, planner, data, seed)
+    trainer = Trainer(system.view.problem, learner, planner, data, seed, system.view)
     for batch in backlog:
         yield trainer.learn(batch, None, system.steps)
     while system.steps < steps:

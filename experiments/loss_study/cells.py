@@ -83,13 +83,15 @@ def trial(name: str, loss: str, seed: int) -> dict[str, Any]:
         loss=reward_control if loss == "control" else loss,
         eval_episodes=0,
         track_regret=False,
+        memory=0,
+        ignore_useless=False,  # the distractors are there to test the loss
         **cell.options,
     )
     score = _corridor_score if cell.env is corridor else _evaluation(cell, run)
     best, seconds, start = -math.inf, 0.0, time.process_time()
     for round, _ in run:
         seconds += time.process_time() - start
-        best = max(best, score(round.plan.policy))
+        best = max(best, score(run.agent))
         if best >= cell.mark:
             break
         start = time.process_time()
@@ -97,14 +99,14 @@ def trial(name: str, loss: str, seed: int) -> dict[str, Any]:
     return {"steps": steps, "best": best, "seconds": seconds, "taken": round.real_steps}
 
 
-def _corridor_score(policy: mbrl_il.Policy) -> float:
+def _corridor_score(agent: mbrl_il.Agent) -> float:
     """The deterministic policy's exact return, as a share of J*."""
     mdp, env = corridor_mdp(), corridor()
     problem = mbrl_il.Problem(env.observation_space, env.action_space)
-    actions = problem.actions.index(policy.act(problem.observations.all_rows()))
+    actions = problem.actions.index(agent.policy.act(problem.observations.all_rows()))
     return mdp.expected_return(actions.numpy()) / mdp.solve().optimal_return
 
 
-def _evaluation(cell: Cell, run: mbrl_il.Run) -> Callable[[mbrl_il.Policy], float]:
+def _evaluation(cell: Cell, run: mbrl_il.Run) -> Callable[[mbrl_il.Agent], float]:
     evaluator = Evaluator(cell.env(), run.problem, run.system.episode_limit, copy=cell.env)
-    return lambda policy: evaluator.score(policy, _EPISODES)["eval/return"]
+    return lambda agent: evaluator.score(agent, _EPISODES)["eval/return"]

@@ -59,7 +59,7 @@ def transfer(task: str, name: str, seed: int) -> float:
     evaluator = Evaluator(
         real, agent.problem, episode_limit(real), copy=lambda: Gauge(gym.make(task))
     )
-    return evaluator.score(agent.policy, EPISODES)["eval/return"]
+    return evaluator.score(agent, EPISODES)["eval/return"]
 
 
 def ranked(task: str, seed: int) -> list[dict[str, Any]]:

@@ -37,6 +37,7 @@ class GenerativeCollector(MixedCollector):
             observation and one action.
     """
 
+    sets_states = True
     transient = ("_exploratory", "_paused", "_table", "_access", "_sampler", "_pairs")
 
     def __init__(

@@ -51,6 +51,10 @@ class Settings:
     episode_limit: int | None = _option(
         None, "N", "cut episodes after N steps (default: the env's time limit, or 1000)"
     )
+    memory: Any = _option(
+        "auto", "N", "past steps that the agent remembers (default: auto, found from the data)"
+    )
+    ignore_useless: bool = _option(True, "", "ignore the channels that help to predict nothing")
     learner: Any = _option(None, "NAME", "fits the model")
     model: Any = _option(None, "NAME", "the model that the learner fits")
     loss: Any = _option(None, "NAME", "what the learner minimises")

@@ -18,6 +18,7 @@ from mbrl_il.core import Collector, Explorer, Model, ModelLearner, Planner, Poli
 from mbrl_il.errors import InputError, MbrlError
 from mbrl_il.imports import import_path, path_of
 from mbrl_il.learners.leader import OracleLearner
+from mbrl_il.policies import PlainPolicy
 from mbrl_il.problem import Problem
 from mbrl_il.process import seeded
 from mbrl_il.randomness import derive_rng
@@ -121,6 +122,8 @@ def build_components(settings: Settings, problem: Problem, env: Any) -> dict[str
     with seeded(derive_rng(settings.seed, 0, "trackers", settings.device)):
         chosen = default_trackers(env, problem) if settings.track_regret else []
     trackers = {f"tracker {index}": tracker for index, tracker in enumerate(chosen)}
+    if problem.window:  # the certificate's proof needs a Markov observation
+        return built | {"trackers": trackers}
     if isinstance(options := settings.certificate, dict):
         # Named by its options, so that a run resumed with others starts it afresh.
         spec = {"class_path": _CERTIFICATE, "init_args": options}
@@ -171,6 +174,8 @@ def build(slot: str, spec: Any, problem: Problem, **parts: Any) -> Any:
                 f"{type(error).__name__}: {error}{_hint(slot)}"
             ) from error
     if slot == "explorer" and not isinstance(made, Explorer) and (callable(made) or _acts(made)):
+        if problem.window and isinstance(made, Policy):  # as a function does, it gets no past
+            made = PlainPolicy(problem, build(slot, spec, problem.plain).given)
         made = Given(problem, made)
     if not isinstance(made, _CONTRACTS.get(slot, object)):
         raise InputError(

@@ -35,7 +35,7 @@ _RIDGE = 1e-3
 class Ensemble(DensityModel):
     """Each member predicts a Gaussian over the change of the continuous columns and the reward,
     a distribution over each discrete column, and the probability of a termination that no limit
-    explains.
+    explains. Of a state with a window it predicts only the observation, since the rest follows.
 
     Args:
         members: The number of networks.
@@ -64,11 +64,11 @@ class Ensemble(DensityModel):
         linear: bool = True,
     ) -> None:
         super().__init__(problem)
-        observations, actions = problem.observations, problem.actions
+        observations, actions = problem.plain.observations, problem.actions
         self.members = members
-        self.obs_inputs = Normaliser(observations)
+        self.obs_inputs = Normaliser(problem.observations)
         self.action_inputs = Normaliser(actions).fit_bounds()
-        width = observations.feature_width + actions.feature_width
+        width = problem.observations.feature_width + actions.feature_width
         targets = len(observations.continuous) + 1
         self.classes = [observations.sizes[column] for column in observations.categorical]
         self.heads = [targets, targets, 1, sum(self.classes)]  # mean, log std, end, classes
@@ -125,7 +125,11 @@ class Ensemble(DensityModel):
         return (beliefs - beliefs.mean(0)).square().mean((0, 2)).sqrt()
 
     def continuous(self, obs: Tensor) -> Tensor:
-        return obs[..., self.problem.observations.continuous] if self.classes else obs
+        """The columns that get a Gaussian."""
+        codec = self.problem.plain.observations
+        if self.classes:
+            return obs[..., codec.continuous]
+        return obs[..., : codec.width] if self.problem.window else obs
 
     def targets(self, batch: Transitions) -> Tensor:
         reward = batch.reward.sub(batch.terminated.float(), alpha=self.end_reward)
@@ -195,7 +199,7 @@ class EnsembleForecast(Forecast):
 
     def draw(self, rng: Rng) -> tuple[Tensor, Tensor, Tensor]:
         """Each member's next observation, reward and probability of going on."""
-        model, codec = self.model, self.model.problem.observations
+        model, codec = self.model, self.model.problem.plain.observations
         spread = self.spread if model.trains_spread else self.spread.detach()
         drawn = torch.addcmul(self.mean, model.log_std(spread).exp(), normal(self.mean.shape, rng))
         start = functional.pad(model.continuous(self.obs), (0, 1)) + model.target_mean
@@ -219,6 +223,8 @@ class EnsembleForecast(Forecast):
                 model.low[:-1], model.high[:-1]
             )
         given = apply_rules(model.problem, obs, self.action, next_obs, reward, continues)
+        if model.problem.window:
+            next_obs = model.problem.window.advance(self.obs, self.action, next_obs)
         return next_obs, *given
 
     def errors(self, batch: Transitions) -> Tensor:
@@ -229,7 +235,10 @@ class EnsembleForecast(Forecast):
         return self.mean - self._scored[1]
 
     def mean_errors(self, batch: Transitions) -> Tensor:
-        return self.errors(batch) * self.model.target_scale
+        errors, window = self.errors(batch) * self.model.target_scale, self.model.problem.window
+        if window:
+            return torch.cat([window.state_errors(errors[..., :-1]), errors[..., -1:]], -1)
+        return errors
 
     def negative_log_likelihood(self, batch: Transitions) -> Tensor:
         model, spread = self.model, self.spread
@@ -262,9 +271,9 @@ class EnsembleForecast(Forecast):
 
     def _class_log_prob(self, next_obs: Tensor) -> Tensor:
         """Of the discrete columns of `next_obs` [members, B, width]: [members, B]."""
-        codec = self.model.problem.observations
-        values = (next_obs - codec.low)[..., codec.categorical].long().split(1, -1)
-        columns = zip(self.class_logits, values, strict=True)
+        codec = self.model.problem.plain.observations
+        values = (next_obs[..., : codec.width] - codec.low)[..., codec.categorical]
+        columns = zip(self.class_logits, values.long().split(1, -1), strict=True)
         return torch.cat([each.log_softmax(-1).gather(-1, at) for each, at in columns], -1).sum(-1)
 
 

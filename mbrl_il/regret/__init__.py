@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 def default_trackers(env: gym.Env, problem: Problem) -> list[Tracker]:
     """Exact tracking where a table describes `env`, and estimates elsewhere."""
-    if 0 < problem.pairs <= MAX_TABLE_PAIRS:
+    if 0 < problem.pairs <= MAX_TABLE_PAIRS and not problem.window:
         from mbrl_il.regret.exact import ExactTracker
         from mbrl_il.tabular import FiniteMDP
 

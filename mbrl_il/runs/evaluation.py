@@ -10,9 +10,10 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from mbrl_il.agent import Agent
 from mbrl_il.config import layout
 from mbrl_il.config.settings import UNWRITTEN
-from mbrl_il.core import Metrics, Policy
+from mbrl_il.core import Metrics
 from mbrl_il.data import Dataset
 from mbrl_il.errors import EnvError, InputError
 from mbrl_il.files import writing
@@ -74,13 +75,13 @@ class Evaluator:
         return self.earlier_steps + sum(system.steps for system in self.systems)
 
     @torch.no_grad()
-    def score(self, policy: Policy, episodes: int | None, best: float = -math.inf) -> Metrics:
+    def score(self, agent: Agent, episodes: int | None, best: float = -math.inf) -> Metrics:
         """The mean return from reset seeds 10000 and up, by which rounds are compared.
 
         With `episodes` None, it plays only those that could change the ranking.
         """
-        act = _Actor(policy, self.problem)
-        known = {} if episodes else self._unchanged(act)
+        act = _Actor(agent)
+        known = {} if episodes or agent.view.window else self._unchanged(act)
         count = episodes or _FIRST_EPISODES
         most = episodes or (_MOST_FINITE_EPISODES if self.problem.pairs else _MOST_EPISODES)
         while True:
@@ -103,10 +104,10 @@ class Evaluator:
         }
 
     @torch.no_grad()
-    def test(self, policy: Policy, episodes: int, first_seed: int) -> dict[str, Any]:
+    def test(self, agent: Agent, episodes: int, first_seed: int) -> dict[str, Any]:
         """The mean return from reset seeds `first_seed` and up, with its 95% interval."""
         numbers = range(first_seed - FIRST_SEED, first_seed - FIRST_SEED + episodes)
-        played = self._play(_Actor(policy, self.problem), list(numbers))
+        played = self._play(_Actor(agent), list(numbers))
         returns, lengths = np.array([episode[:2] for episode in played.values()]).T
         found = episode_mean(returns.tolist())
         return {
@@ -139,13 +140,15 @@ class Evaluator:
         if not episodes:
             return {}
         # A remembered action costs nothing, so numbered states gain nothing from copies.
-        remember = isinstance(self.problem.observation_space, gym.spaces.Discrete)
+        numbered = isinstance(self.problem.observation_space, gym.spaces.Discrete)
+        remember = numbered and not act.view.window
         width = min(len(episodes), _MOST_COPIES) if self.copy and not remember else 1
         while self.copy and len(self.systems) < width:
             self.systems.append(System(self.copy(), self.problem, limit=self.limit, keeps=False))
         played, rows = {}, []
         for first in range(0, len(episodes), width):
             group, act.visited = episodes[first : first + width], set()
+            act.begin(len(group))
             returns = self._play_together(act.remembered if remember else act, group)
             for number, total, system in zip(group, returns, self.systems, strict=False):
                 played[number] = (total, system.episode_step, sorted(act.visited))
@@ -163,7 +166,7 @@ class Evaluator:
                 system.reset(FIRST_SEED + number)
             live = list(enumerate(systems))
             while live := [(i, system) for i, system in live if system.obs is not None]:
-                actions = act([system.shown for _, system in live])
+                actions = act([system.shown for _, system in live], [i for i, _ in live])
                 for (i, system), action in zip(live, actions, strict=True):
                     returns[i] += system.send(action)
         except EnvError as error:
@@ -174,21 +177,29 @@ class Evaluator:
 class _Actor:
     """A policy in the env's own terms, from a list of observations to their actions."""
 
-    def __init__(self, policy: Policy, problem: Problem) -> None:
-        self.policy, self.problem = policy, problem
+    def __init__(self, agent: Agent) -> None:
+        self.policy, self.problem, self.view = agent.policy, agent.problem, agent.view
         self.memory: dict[int, Sequence] = {}
         self.visited: set[int] = set()
 
-    def __call__(self, observations: list) -> np.ndarray:
+    def begin(self, episodes: int) -> None:
+        self._carried = torch.zeros(episodes, self.view.carried_width, device=self.problem.device)
+
+    def __call__(self, observations: list, episodes: Sequence[int] = ()) -> np.ndarray:
         rows = np.array([self.problem.observations.encode(obs) for obs in observations])
         if not np.isfinite(rows).all():
             raise EnvError("In evaluation, the env returned NaN or infinity in an observation.")
-        actions = self.policy.act(torch.from_numpy(rows).to(self.problem.device)).numpy(force=True)
+        obs, view, codec = torch.from_numpy(rows).to(self.problem.device), self.view, self.problem.actions
+        state = view.recall(obs, self._carried[episodes]) if view.window else view.begin(obs)
+        chosen = self.policy.act(state)
+        if view.window:
+            self._carried[episodes] = view.carry(state, chosen.clamp(codec.low, codec.high))
+        actions = chosen.numpy(force=True)
         if not np.isfinite(actions).all():
             raise InputError("The policy chose NaN or infinity, which was not sent to the env.")
         return self.problem.actions.decode(actions)
 
-    def remembered(self, observations: list) -> Sequence:
+    def remembered(self, observations: list, episodes: Sequence[int]) -> Sequence:
         self.visited.add(state := int(observations[0]))
         if state not in self.memory:
             self.memory[state] = list(self(observations))
@@ -238,7 +249,7 @@ def evaluate_folder(
         episodes = episodes or (_REAL_TEST_EPISODES if held.real else TEST_EPISODES)
         with computing(1):
             evaluator = Evaluator(played, agent.problem, limit, copy=copy, seen=agent.data)
-            test = evaluator.test(agent.policy, episodes, first)
+            test = evaluator.test(agent, episodes, first)
         if isinstance(played, Filmed):
             played.finish()
     return test

@@ -32,7 +32,7 @@ _STATEFUL = (torch.nn.Module, Collector, Explorer, ModelLearner, Planner)
 
 def rehearse(settings: Settings, problem: Problem, built: dict[str, Any], steps: int) -> None:
     """Run spare copies of the `built` components for rounds of `steps`."""
-    env = _MadeUp(problem)
+    env = _MadeUp(problem.plain)
     specs = {slot: _spare(getattr(settings, slot)) for slot in SLOTS}
     # Other collectors need the real env, and the user's own controller may have a memory.
     if type(own := built["collector"]) is not EpisodeCollector or isinstance(own.explorer, Given):
@@ -42,7 +42,7 @@ def rehearse(settings: Settings, problem: Problem, built: dict[str, Any], steps:
     with _blamed():
         plain = replace(settings, track_regret=False, certificate=None, **specs)
         spare = build_components(plain, problem, env)
-    if _memory(spare) & _memory(built):  # the user gave an object, not a way to make one
+    if share_state(spare, built):
         try:
             spare = copy.deepcopy(spare)
         except Exception:
@@ -54,7 +54,7 @@ def rehearse(settings: Settings, problem: Problem, built: dict[str, Any], steps:
     with _blamed():
         for round in run_rounds(*parts, steps=_ROUNDS * steps, round_steps=lambda _: steps, seed=0):
             with torch.no_grad():
-                problem.actions.decode(round.plan.policy.act(round.batch.obs).numpy(force=True))
+                problem.actions.decode(round.plan.policy.act(round.data.latest().obs).numpy(force=True))
         Capture().encode([learner, planner])
 
 
@@ -82,10 +82,16 @@ def _spare(spec: Any) -> Any:
     return spec
 
 
-def _memory(components: dict[str, Any]) -> set[int]:
-    """The addresses of what training could change."""
+def share_state(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Whether two builds of the components do, as the user gave an object and not its maker."""
+    return bool(_addresses(first) & _addresses(second))
+
+
+def _addresses(components: dict[str, Any]) -> set[int]:
+    """Of what training could change."""
     addresses = set()
-    for part in Anchors(components, {}).objects.values():
+    system = getattr(components["collector"], "system", None)  # which all of them share
+    for part in Anchors(components, {"system": system}).objects.values():
         if isinstance(part, torch.Tensor) and not part.is_sparse:
             addresses.add(part.untyped_storage().data_ptr())
         elif isinstance(part, np.ndarray):

@@ -15,12 +15,16 @@ from mbrl_il.agent import Agent
 from mbrl_il.config import layout
 from mbrl_il.config.settings import LOGGED_SYSTEM, Settings
 from mbrl_il.config.text import as_config, expanded
-from mbrl_il.config.wiring import build_components, fill_defaults, make_problem, shipped_only
-from mbrl_il.core import Model, Plan
+from mbrl_il.config.wiring import fill_defaults, make_problem, shipped_only
+from mbrl_il.core import Collector, Model, ModelLearner, Plan, Planner
 from mbrl_il.data import Dataset, Transitions
 from mbrl_il.defaults import round_schedule
 from mbrl_il.errors import InputError, StorageError
+from mbrl_il.identification.perception import Perception
 from mbrl_il.metrics import Row
+from mbrl_il.randomness import derive_rng
+from mbrl_il.regret import Tracker
+from mbrl_il.runs.parts import Parts, UnfitError
 from mbrl_il.process import computing
 from mbrl_il.reports import report
 from mbrl_il.reports.wandb_logger import WandbLogger
@@ -112,6 +116,22 @@ class Run:
         agent.folder = self.folder.path if self.folder else None
         return agent
 
+    @property
+    def collector(self) -> Collector:
+        return self._parts.collector
+
+    @property
+    def learner(self) -> ModelLearner:
+        return self._parts.learner
+
+    @property
+    def planner(self) -> Planner:
+        return self._parts.planner
+
+    @property
+    def trackers(self) -> dict[str, Tracker]:
+        return self._parts.trackers
+
     def __iter__(self) -> Generator[tuple[Round, Row], None, None]:
         if self._started:
             raise InputError("A Run can be iterated once. Continue its folder with Run.resume.")
@@ -152,18 +172,15 @@ class Run:
         if not budget and settings.logs is None:
             raise InputError("With steps=0 there is nothing to learn from, unless you give logs.")
         self.settings = settings = fill_defaults(settings, problem, budget)
-        with self._computing():
-            self._components = build_components(settings, problem, env)
-            self._head_start = None
-            if settings.simulator is not None:
-                from mbrl_il.simulators.head_start import HeadStart  # few runs need that package
-
-                self._head_start = HeadStart(settings, problem, env, self._components, logs)
-        self.collector, self.learner, self.planner, self.trackers = self._components.values()
         self.system = System(env, problem, budget=settings.steps, limit=settings.episode_limit)
-        self.collector.system, self.system.before_reset = self.system, self._between_episodes
+        self.system.before_reset = self._between_episodes
         self.data, self.rows = Dataset(), list[Row]()
-        self._describer = RowMaker(self.trackers, History(logs, len(logs or ())), settings)
+        self._describer = RowMaker(History(logs, len(logs or ())), settings)
+        self._perception = Perception(problem, settings.memory, gates=settings.ignore_useless)
+        with self._computing():
+            self._parts = Parts(settings, self._perception.view, self.system, self.data, logs)
+        self._parts.restrict(self._perception)
+        self._parts.install()
         self._wandb = WandbLogger(settings.wandb)
         # A real system, or the env of a run on logs alone, is evaluated only on request.
         unasked = not settings.steps or (self._held.real and settings.eval_every == 1)
@@ -177,7 +194,7 @@ class Run:
         if self.settings.rehearse and (left := self.settings.steps - self.system.steps):
             with self._computing():
                 steps = min(self._round_steps(0), left)
-                rehearse(self.settings, self.problem, self._components, steps)
+                rehearse(self.settings, self._parts.view.problem, self._parts.components, steps)
 
     def _new_folder(self, out: Any) -> Path | None:
         if out is True or (out is None and self._held.real and self.settings.steps):
@@ -192,9 +209,6 @@ class Run:
         """Go on from what the folder holds: its rows, its last checkpoint and its best agent."""
         assert self.folder
         folder, problem, scores = self.folder, self.problem, self._scores
-        outside = {"problem": problem, "system": self.system, "env": self.env, "data": self.data}
-        outside |= {"observations": problem.observations, "actions": problem.actions}
-        self._anchors = Anchors(self._components, outside)
         found = folder.open_journal(problem, logs, fingerprint(self.env))
         rows = replace(found.rows, notes={})
         history = self._describer.history = History(rows, found.logged, found.lost_steps)
@@ -209,7 +223,7 @@ class Run:
                 f"cannot be {self.settings.steps}."
             )
         progress, best = (
-            folder.restore(self._anchors, problem.device),
+            folder.restore(self._parts_of, problem.device),
             folder.stored_agent(problem.device),
         )
         if progress:
@@ -223,26 +237,61 @@ class Run:
         self._describer.named = set(folder.set_aside)
         scores.recall(self.rows)
 
+    def _parts_of(self, progress: dict[str, Any]) -> Anchors:
+        """The components as they were built when a checkpoint with `progress` was saved."""
+        if stored := progress.get("perception"):
+            self._perception.take_up(stored)
+            with self._computing():
+                self._parts = self._parts.through(self._perception.view)
+            self._parts.install()
+        return self._parts.anchors
+
+    def _learned_rounds(self) -> Iterator[Round]:
+        """Algorithm 1. It goes on with the new parts whenever the view has changed."""
+        settings, history, view = self.settings, self._describer.history, None
+        while view is not self._parts.view:
+            view = self._parts.view
+            for round in run_rounds(
+                *(self.collector, self.learner, self.planner, self.data),
+                steps=settings.steps,
+                round_steps=self._round_steps,
+                seed=history.seed(settings.seed),
+                backlog=history.backlog(len(self.data), self._round_steps, self.learner.one_shot),
+            ):
+                yield round
+                if view is not self._parts.view:
+                    break
+
+    def _perceive(self, round: Round, row: Row) -> Agent:
+        """Look at the data if that is due, add the findings to `row`, and give the round's agent."""
+        agent, perception = self._agent(round.plan, round.model), self._perception
+        if perception.is_due(len(self.data)) or row.get("certificate/met"):
+            start, seed = time.perf_counter(), self._describer.history.seed(self.settings.seed)
+            rng = derive_rng(seed, round.index, "perceive", self.problem.device)
+            view = perception.look(self.data.all(), round.model, rng)
+            try:
+                parts = self._parts.caught_up(view, seed)
+            except UnfitError as why:
+                perception.refuse(str(why))
+                warnings.warn(f"Memory would help, but {why}", stacklevel=2)
+            else:
+                relearned, self._parts = parts is not self._parts, parts
+                perception.view = view
+                parts.install()
+                agent = self._latest_agent() if relearned else agent
+            self._describer.add_time(row, "identify", time.perf_counter() - start)
+        self._describer.add_findings(row, perception.row())
+        return agent
+
     def _rounds(self) -> Iterator[tuple[Round, Row]]:
         settings, scores, history = self.settings, self._scores, self._describer.history
         self._wandb.open(as_config(settings), self.folder.path if self.folder else None, self.rows)
-        if self._head_start:
-            self._describer.train_seconds += self._head_start.train()
-        rounds = run_rounds(
-            *(self.collector, self.learner, self.planner, self.data),
-            steps=settings.steps,
-            round_steps=self._round_steps,
-            seed=history.seed(settings.seed),
-            backlog=history.backlog(len(self.data), self._round_steps, self.learner.one_shot),
-        )
+        self._describer.train_seconds += self._parts.start_ahead()
         eval_seconds = scores.seconds
-        for round in rounds:
+        for round in self._learned_rounds():
             round.seconds["collect"] -= scores.seconds - eval_seconds
-            row = self._describer.row(round, self.data, scores.evaluator.steps)
-            agent, certified = (
-                self._agent(round.plan, round.model),
-                bool(row.get("certificate/met")),
-            )
+            row = self._describer.row(round, self.data, self.trackers, scores.evaluator.steps)
+            agent, certified = self._perceive(round, row), bool(row.get("certificate/met"))
             spent = len(self.data) >= history.logged and row["real_steps"] >= settings.steps
             last = certified or spent
             due = scores.episodes != 0 and (last or round.index % settings.eval_every == 0)
@@ -277,8 +326,9 @@ class Run:
                 "eval_steps": self._scores.evaluator.steps,
                 "eval_last": self._scores.evaluator.last,
                 "wandb_id": self._wandb.id,
+                "perception": self._perception.as_json(),
             }
-            self.folder.save_round(round, self.agent, progress, self._anchors)
+            self.folder.save_round(round, self.agent, progress, self._parts.anchors)
             row["time/save_seconds"] = time.perf_counter() - start
 
     def _log(self, row: Row) -> None:
@@ -322,7 +372,8 @@ class Run:
                 f"before the first update. They returned {plan!r} and {model!r}."
             )
         parts = plan.policy, plan.value, model
-        return Agent(self.problem, *parts, self.data.rounds, None, self.data, self.rows)
+        run = self.data.rounds, None, self.data, self.rows
+        return Agent(self.problem, *parts, *run, view=self._parts.view)
 
     def _round_steps(self, taken: int) -> int:
         choice = self.settings.round_steps

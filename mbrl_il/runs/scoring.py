@@ -20,17 +20,20 @@ from mbrl_il.runs.evaluation import TEST_EPISODES, Evaluator, fresh_seed
 from mbrl_il.runs.history import History
 from mbrl_il.trainer import Round
 
+_NOT_MARKOV = "not Markov"
+_CERTIFIED = "regret", "optimal_high", "return_low"
+
 
 class RowMaker:
     """Describes each round, and tells the user once of wild rows and of skipped updates."""
 
-    def __init__(self, trackers: dict[str, Tracker], history: History, settings: Settings) -> None:
-        self.trackers, self.history, self.settings = trackers, history, settings
+    def __init__(self, history: History, settings: Settings) -> None:
+        self.history, self.settings = history, settings
         self.train_seconds = 0.0
         self.named: set[int] = set()  # wild rows
         self._warned = False
 
-    def row(self, round: Round, data: Dataset, eval_steps: int) -> Row:
+    def row(self, round: Round, data: Dataset, trackers: dict[str, Tracker], eval_steps: int) -> Row:
         logged, start = self.history.logged, time.perf_counter()
         self.train_seconds += sum(round.seconds.values())
         row: Row = {"round": round.index, "real_steps": self.history.real_steps(len(data))}
@@ -45,13 +48,30 @@ class RowMaker:
         # The certificate's proof allows no choice of rows, and counts no reset of a log.
         raw = replace(round, real_steps=max(len(data) - logged, 0)), data
         seed = self.history.seed(self.settings.seed)
-        for name, tracker in self.trackers.items():
+        for name, tracker in trackers.items():
             with seeded(rng := derive_rng(seed, round.index, name, self.settings.device)):
                 row |= tracker.observe(*(raw if name.startswith("certificate") else screened), rng)
         seconds = round.seconds | {"track": time.perf_counter() - start}
         self._tell(round)
         times = {f"time/{stage}_seconds": spent for stage, spent in seconds.items()}
         return json_safe(row | round.metrics | times)
+
+    def add_time(self, row: Row, stage: str, seconds: float) -> None:
+        """Of a stage of training that follows the round."""
+        self.train_seconds += seconds
+        row |= {f"time/{stage}_seconds": seconds, "train_seconds": self.train_seconds}
+
+    def add_findings(self, row: Row, findings: Row) -> None:
+        """Exact regret and the certificate are withheld unless the observation is Markov."""
+        row |= findings
+        if findings.get("memory/markov", True):
+            return
+        if "regret/learned" in row:
+            row |= {key: None for key in row if key.startswith(("regret/", "chain/", "return/"))}
+            row |= {"regret/learned_status": _NOT_MARKOV, "bottleneck": "memory"}
+        if self.settings.certificate is not None:
+            row |= dict.fromkeys(f"certificate/{key}" for key in _CERTIFIED)
+            row |= {"certificate/regret_status": _NOT_MARKOV, "certificate/met": False}
 
     def _tell(self, round: Round) -> None:
         wild = round.set_aside
@@ -108,7 +128,7 @@ class Scoreboard:
         for entry in self._waiting:
             if entry.due:
                 start = time.perf_counter()
-                entry.row |= self.evaluator.score(entry.agent.policy, self.episodes, self.record)
+                entry.row |= self.evaluator.score(entry.agent, self.episodes, self.record)
                 entry.row["time/eval_seconds"] = time.perf_counter() - start
                 self.seconds += entry.row["time/eval_seconds"]
                 entry.agent.score, entry.due, evaluated = entry.row["eval/return"], False, True
@@ -121,7 +141,7 @@ class Scoreboard:
         """Play the chosen agent again, on fresh starts: its score in the choosing was lucky."""
         start, best = time.perf_counter(), self.best
         first = fresh_seed(seed, best.round)
-        found = self.evaluator.test(best.policy, self.episodes or TEST_EPISODES, first)
+        found = self.evaluator.test(best, self.episodes or TEST_EPISODES, first)
         row |= {f"final/{name}": number for name, number in found.items()}
         row |= {"final/round": best.round, "eval_steps": self.evaluator.steps}
         row["time/eval_seconds"] += time.perf_counter() - start

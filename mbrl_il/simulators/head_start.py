@@ -36,6 +36,7 @@ from mbrl_il.simulators.candidates import (
 from mbrl_il.systems.system import System, episode_limit, is_simulator
 from mbrl_il.tabular.tabulate import as_transitions
 from mbrl_il.trainer import run_rounds
+from mbrl_il.view import View
 
 SIMULATED_WEIGHT = 0.1  # of a simulated step, beside a real one
 PRIOR_VISITS = 10.0  # real visits that a simulator's table is worth, for each pair
@@ -49,12 +50,12 @@ class HeadStart:
     def __init__(
         self,
         settings: Settings,
-        problem: Problem,
+        view: View,
         real: gym.Env,
         components: dict[str, Any],
         logs: Transitions | None,
     ) -> None:
-        self.logs = logs
+        self.logs, self.view, problem = logs, view, view.problem.plain
         self.settings, self.problem, self.real = settings, problem, real
         with blaming("The simulator"):
             self.given = loaded(settings.simulator)
@@ -73,25 +74,26 @@ class HeadStart:
         if self.prior.rows is not None:
             return 0.0
         start = time.perf_counter()
-        settings, problem, data = self.settings, self.problem, Dataset()
+        settings, problem, view, data = self.settings, self.problem, self.view, Dataset()
         seed = draw_seed(derive_rng(settings.seed, 0, "simulator"))
         backlog, steps, weight = [], settings.simulator_steps or _STEPS, SIMULATED_WEIGHT
         with blaming("The simulator"):
-            if problem.suits_table() or self.learner.one_shot:
+            if (problem.suits_table() or self.learner.one_shot) and not view.window:
                 backlog, steps, weight = [self._table_rows(seed)], 0, 1.0
             env = self.simulator
             if isinstance(env, Model):
                 env = _ModelEnv(env, problem, self._starts())
-            explorer = build("explorer", defaults.default_names(problem, 0)["explorer"], problem)
-            collector = EpisodeCollector(problem, explorer=explorer)
+            name = defaults.default_names(problem, 0)["explorer"]
+            collector = EpisodeCollector(problem, explorer=build("explorer", name, view.problem))
             collector.system = System(env, problem, limit=episode_limit(self.real))
+            collector.system.look_through(view)
             parts = collector, self.learner, self.planner, data
             schedule = defaults.round_schedule(table=False)
             for _ in run_rounds(
                 *parts, steps=steps, round_steps=schedule, seed=seed, backlog=backlog
             ):
                 pass
-        rows = data.all().map(torch.clone)
+        rows = view.states(data.all()).map(torch.clone)
         self.prior.rows, self.prior.offsets = (
             replace(rows, weight=weight * rows.weight),
             data.offsets,

@@ -143,8 +143,9 @@ class Capture:
             if isinstance(thing, kind):
                 return ["space", kind.__name__, self._each(getattr(thing, n) for n in names)]
         if isinstance(thing, Problem):
-            parts = thing.observation_space, thing.action_space, thing.gamma
-            return ["problem", self._each([*parts, thing.reward, thing.terminated])]
+            parts = thing.plain.observation_space, thing.action_space, thing.gamma
+            window = [thing.window.sizes] if thing.window else []
+            return ["problem", self._each([*parts, thing.reward, thing.terminated]), *window]
         if isinstance(thing, Codec):
             return ["codec", self.encode(thing.space), thing.role]
         if isinstance(thing, torch.Generator | np.random.Generator | random.Random):

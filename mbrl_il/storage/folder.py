@@ -153,8 +153,10 @@ class RunFolder:
         if self._written:
             self._written.result()
 
-    def restore(self, anchors: Anchors, device: str) -> dict[str, Any] | None:
-        """Fill the anchored components from the last good checkpoint, and return its progress."""
+    def restore(self, build: Callable[[dict], Anchors], device: str) -> dict[str, Any] | None:
+        """Return the last good checkpoint's progress, and fill the components that `build` gives
+        for that progress.
+        """
         paths = [self.path / name for name in _CHECKPOINTS]
         faults = []
         for path in filter(Path.exists, paths):
@@ -163,7 +165,7 @@ class RunFolder:
             except StorageError as fault:
                 faults.append(str(fault))
                 continue
-            with restoring(path, arrays, version, device, anchors) as restore:
+            with restoring(path, arrays, version, device, build(manifest["progress"])) as restore:
                 restore.decode(manifest["components"])
             for why in {missing.why for missing in restore.missing}:
                 warnings.warn(f"Part of the checkpoint was not restored. {why}", stacklevel=2)

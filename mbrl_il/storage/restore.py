@@ -15,6 +15,7 @@ from mbrl_il.spaces import Codec
 from mbrl_il.storage.capture import COLLECTIONS, MAPPINGS, MODULE_TABLES, SPACE_ARGUMENTS, Anchors
 from mbrl_il.storage.classes import find
 from mbrl_il.storage.schema import KINDS, class_of, entries, kind_of
+from mbrl_il.window import Window
 
 _SPACES = {kind.__name__: (kind, names) for kind, names in SPACE_ARGUMENTS.items()}
 _DTYPES = {str(kind): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
@@ -215,11 +216,12 @@ class Restore:
             return kind(list(arguments["spaces"].items()))
         return kind(**arguments)
 
-    def _make_problem(self, nodes: list) -> Problem:
+    def _make_problem(self, nodes: list, window: list | None = None) -> Problem:
         lacking = len(self.missing)
         observations, actions, gamma, *rules = map(self.decode, nodes)
         del self.missing[lacking:]  # a policy acts without the rules
-        return Problem(observations, actions, gamma, *rules, device=self.device)
+        plain = Problem(observations, actions, gamma, *rules, device=self.device)
+        return plain.through(Window(plain.observations, plain.actions, *window) if window else None)
 
     def _make_codec(self, node: Any, role: str) -> Codec:
         return Codec(self.decode(node), role, self.device)

@@ -23,6 +23,7 @@ from mbrl_il.storage.capture import Anchors, Capture
 from mbrl_il.storage.journal import Journal
 from mbrl_il.storage.restore import Restore
 from mbrl_il.storage.signature import require_trust
+from mbrl_il.view import View
 
 _MOST_TABULATED_PAIRS = 100_000
 
@@ -30,7 +31,7 @@ _MOST_TABULATED_PAIRS = 100_000
 def pack_agent(agent: Agent) -> tuple[bytes, set[str]]:
     """The file of the agent without its data, and the types that could not be saved."""
     capture = Capture()
-    manifest = {"round": agent.round, "score": agent.score}
+    manifest = {"round": agent.round, "score": agent.score, "view": agent.view.as_json()}
     for part in ("problem", "policy", "value", "model"):
         manifest[part] = capture.encode(getattr(agent, part), part)
         if part == "problem":
@@ -91,7 +92,8 @@ def read_agent(path: Path, device: str) -> Agent:
     if lacking and table is None:
         raise InputError(f"The policy in {path} cannot be loaded. {lacking[0].why}")
     policy = table if lacking else policy
-    return Agent(problem, policy, value, model, manifest["round"], manifest["score"])
+    view = View.from_json(problem, manifest.get("view"))
+    return Agent(problem, policy, value, model, manifest["round"], manifest["score"], view=view)
 
 
 @contextmanager
@@ -109,7 +111,7 @@ def restoring(
 
 def _as_table(agent: Agent) -> Policy | None:
     """A user's policy on a finite problem, in a form that loads without the user's code."""
-    problem, policy = agent.problem, agent.policy
+    problem, policy = agent.view.problem, agent.policy
     if type(policy).__module__.startswith("mbrl_il."):
         return None
     if not 0 < problem.pairs <= _MOST_TABULATED_PAIRS:

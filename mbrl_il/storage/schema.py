@@ -31,6 +31,7 @@ KINDS: dict[str, tuple[str, str]] = {
     "uniform-policy": ("policies:UniformPolicy", "actions"),
     "table-policy": ("policies:TablePolicy", "observations actions table greedy"),
     "external-policy": ("policies:ExternalPolicy", "observations actions source"),
+    "plain-policy": ("policies:PlainPolicy", "width policy"),
     "expert-policy": ("simulators.expert:_Foreign", "observations actions"),
     "gaussian-actor": ("nn.actor_critic:GaussianActor", f"{_ACTOR} gain"),
     "categorical-actor": ("nn.actor_critic:CategoricalActor", f"{_ACTOR} sizes padding"),

@@ -18,6 +18,7 @@ from mbrl_il.process import as_user
 from mbrl_il.states import is_bare, layers
 from mbrl_il.systems.making import make_env
 from mbrl_il.systems.signals import uninterrupted
+from mbrl_il.view import View
 
 _LARGEST = float(np.finfo(np.float32).max)
 EPISODE_CAP = 1000  # for envs with no time limit of their own
@@ -47,8 +48,8 @@ class System:
     """An env that speaks in rows. It takes no step past `budget`, and cuts episodes at `limit`.
 
     Attributes:
-        obs: The observation as a row [1, width]; None between episodes.
-        shown: The same as the env gave it.
+        obs: The state that `view` makes, as a row [1, width]; None between episodes.
+        shown: The observation as the env gave it. The rows that are kept are plain too.
         keeps: Whether steps become rows. Without that, only `shown` is kept up, which is faster.
         recorder: Receives rows in the layout of `Transitions.to_matrix` as soon as they exist.
         before_reset: Is called with each reset's seed, while no episode is open.
@@ -64,7 +65,8 @@ class System:
         keeps: bool = True,
         recorder: Callable[[np.ndarray], None] | None = None,
     ) -> None:
-        self.env, self.problem, self.budget, self.keeps = env, problem, budget, keeps
+        self.env, self.problem, self.budget, self.keeps = env, problem.plain, budget, keeps
+        self.view = View(problem)
         self.episode_limit = limit or episode_limit(env)
         self.steps, self.episode_step, self._caller = 0, 0, caller(env)
         self.obs: Tensor | None = None
@@ -73,7 +75,7 @@ class System:
         self.before_reset: Callable[[int], None] = lambda seed: None
         self._obs_row = np.empty(0)
         self._rows: list[np.ndarray] = []
-        codec = problem.observations
+        codec = self.problem.observations
         self._discrete_ranges = [
             (column, float(codec.low[column]), float(codec.high[column]))
             for column in codec.categorical
@@ -87,9 +89,14 @@ class System:
 
     def place(self, obs: Any, step: int = -1) -> Tensor:
         """Note that the env's state was set, and now shows `obs`."""
-        self.shown, self._obs_row, self.episode_step = obs, self._encode(obs), step
-        self.obs = torch.from_numpy(self._obs_row[None]).to(self.problem.device)
+        self.obs = self.view.begin(self._observe(obs, step))
         return self.obs
+
+    def look_through(self, view: View, taken: Transitions | None = None) -> None:
+        """Make states by `view` from now on. `taken` ends with the open episode's last steps."""
+        self.view = view
+        if self.obs is not None and taken:
+            self.obs = view.states(taken).next_obs[-1:]
 
     def step(self, action: Tensor, *, exploratory: bool = False, limit: float = math.inf) -> None:
         """Take one action [1, width]. The episode is also cut once it is `limit` steps long."""
@@ -115,7 +122,9 @@ class System:
         if sent is None:
             self.shown, self.episode_step = obs, step + 1
         else:
-            self.place(obs, step + (step >= 0))
+            state, self.obs = self.obs, self._observe(obs, step + (step >= 0))
+            if state is not None and not self.view.is_plain:
+                self.obs = self.view.advance(state, state.new_tensor(sent[None]), self.obs)
             scalars = (reward, bool(terminated), 1, bool(truncated), step, exploratory)
             row = np.concatenate([before, sent, self._obs_row, scalars], dtype=np.float32)
             self._keep(row[None])
@@ -138,6 +147,10 @@ class System:
         matrix, self._rows = torch.from_numpy(np.concatenate(self._rows)), []
         problem = self.problem
         return Transitions.from_matrix(matrix.to(problem.device), problem.observations.width)
+
+    def _observe(self, obs: Any, step: int) -> Tensor:
+        self.shown, self._obs_row, self.episode_step = obs, self._encode(obs), step
+        return torch.from_numpy(self._obs_row[None]).to(self.problem.device)
 
     def _spend(self, n: int) -> None:
         if self.steps + n > self.budget:

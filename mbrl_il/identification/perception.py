@@ -1,0 +1,199 @@
+"""Chooses a run's `View`, and changes its mind as the data grows."""
+
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from mbrl_il.core import Model
+from mbrl_il.data import Transitions
+from mbrl_il.errors import InputError
+from mbrl_il.identification.dependence import Dependence
+from mbrl_il.identification.held_out import Lags
+from mbrl_il.identification.memory import LONGEST, Counted, Evidence, Regressed
+from mbrl_il.identification.relevance import relevant, untestable
+from mbrl_il.metrics import Row
+from mbrl_il.outliers import sound_rows
+from mbrl_il.problem import MAX_TABLE_PAIRS, Problem
+from mbrl_il.randomness import Rng
+from mbrl_il.view import View
+from mbrl_il.window import Window
+
+_FIRST_LOOK, _GROWTH = 100, 1.4  # rows, and their factor between looks
+_FEWEST_ROWS = 96
+_ROWS_PER_CHANNEL = 20  # a weak effect stays hidden until the strong ones are fitted
+_LONGEST_GIVEN = 64
+_NAMED = 6
+
+
+@dataclass
+class Findings:
+    """What the last look at the data showed. It is plain, so that a checkpoint can hold it."""
+
+    rows: int = 0  # that there were
+    markov: bool = True  # whether the past was of no help
+    hidden: bool = False  # whether past observations helped, and not only past actions
+    delays: list[list[int]] = field(default_factory=list)  # a column of the action, and its steps
+    short: bool = False  # whether more memory than the run has would help
+    refusal: str = ""  # why the components cannot take a window
+    relevant: list[int] = field(default_factory=list)  # columns that surely matter
+
+
+class Perception:
+    """Holds the view, and the findings behind it.
+
+    Args:
+        memory: "auto", a number of past steps, or a mapping of `observations` and `actions` to a
+            number each, which may also name the `columns` whose past is held.
+        gates: Whether to ignore the channels that matter to nothing.
+        least: The shortest window that "auto" may choose.
+        kept: Columns that are never ignored.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        memory: Any = "auto",
+        *,
+        gates: bool = True,
+        least: Lags | None = None,
+        kept: Collection[int] = (),
+    ) -> None:
+        self.problem, self.auto, self.kept = problem, memory == "auto", set(kept)
+        self.gates = gates and not 0 < problem.pairs <= MAX_TABLE_PAIRS
+        self.least, columns = (least or Lags(), None) if self.auto else _given(memory, problem)
+        self.view, self.findings = View(self._through(self.least, columns)), Findings()
+
+    def as_json(self) -> dict[str, Any]:
+        return {"view": self.view.as_json(), "findings": asdict(self.findings)}
+
+    def take_up(self, stored: dict[str, Any]) -> None:
+        self.view = View.from_json(self.problem, stored["view"])
+        self.findings = Findings(**stored["findings"])
+
+    def is_due(self, rows: int) -> bool:
+        return rows >= max(_FIRST_LOOK, _GROWTH * self.findings.rows)
+
+    def look(self, rows: Transitions, model: Model, rng: Rng) -> View:
+        """The view that the plain `rows` call for. `model` was trained on them, in today's."""
+        problem, view, found = self.problem, self.view, self.findings
+        found.rows, rows = len(rows), sound_rows(rows, problem)
+        if len(rows) < _FEWEST_ROWS:
+            return view
+        evidence: Evidence
+        if problem.suits_table(len(rows)):
+            evidence, ignored = Counted(rows, problem), {}
+        else:
+            dependence = Dependence(rows, problem)
+            ignored = self._ignored(dependence) if self.gates else {}
+            errors = lambda: dependence.model_errors(model, view, rng)  # noqa: E731
+            evidence = Regressed(dependence, ignored, errors, rng)
+        lags = held = _lags(view.window)
+        # Once there is memory, the model no longer shows what the present alone can do.
+        found.markov = not evidence.hints() if view.window else not evidence.lacks(Lags())
+        if self.auto and not found.refusal:
+            if found.markov:
+                lags = self.least
+            elif held == self.least or evidence.lacks(held, fine=True):
+                lags = Lags(*map(max, held, evidence.shortest()))
+        found.short = not found.markov and (not any(lags) or evidence.lacks(lags))
+        found.hidden = not found.markov and evidence.hides_state()
+        found.delays = [] if found.markov else [list(each) for each in evidence.delays().items()]
+        columns = [column for column in range(problem.observations.width) if column not in ignored]
+        # A channel that surely matters must not stay out of the window.
+        missed = self.auto and view.window and {*found.relevant} - {*view.window.columns}
+        if lags != held or (missed and lags.observations and not found.refusal):
+            return View(self._through(lags, columns), ignored)
+        return view if ignored == view.ignored else View(view.problem, ignored)
+
+    def refuse(self, why: str) -> None:
+        """The components could not take the window, so keep today's for good."""
+        self.findings.refusal, self.findings.short = why, not self.findings.markov
+
+    def row(self) -> Row:
+        """For the round's row. It is empty while the observation has been found fit as it is."""
+        if self.view.is_plain and self.findings.markov:
+            return {}
+        lags = _lags(self.view.window)
+        return {
+            "memory/observations": lags.observations,
+            "memory/actions": lags.actions,
+            "memory/markov": self.findings.markov,
+            "memory/too_short": self.findings.short,
+            "memory/ignored": len(self.view.ignored),
+            "memory/finding": " ".join(self._sentences(lags)),
+        }
+
+    def _ignored(self, dependence: Dependence) -> dict[int, float]:
+        """Each such column with a typical value, which it keeps for as long as it is ignored."""
+        rows, found, problem = dependence.rows, self.findings, self.problem
+        known = self.kept | untestable(rows, problem)
+        sure, likely = relevant(dependence, known | {*found.relevant})
+        found.relevant = sorted({*found.relevant} | sure - known)
+        if not sure or len(rows) < _ROWS_PER_CHANNEL * (len(sure) + problem.actions.width):
+            return {}
+        idle = (column for column in range(problem.observations.width) if column not in likely)
+        return {c: self.view.ignored.get(c, float(rows.obs[:, c].median())) for c in idle}
+
+    def _through(self, lags: Lags, columns: list[int] | None) -> Problem:
+        codecs = self.problem.observations, self.problem.actions
+        return self.problem.through(Window(*codecs, *lags, columns) if any(lags) else None)
+
+    def _sentences(self, lags: Lags) -> list[str]:
+        found, problem, said = self.findings, self.problem, []
+        if found.hidden:
+            said.append("The observation does not hold the whole state.")
+        delays = dict(found.delays)  # type: ignore[arg-type]
+        if len(delays) == problem.actions.width and len({*delays.values()}) == 1:
+            said.append(f"Actions take effect {_count(delays[0], 'step')} late.")
+        else:
+            for column, steps in delays.items():
+                name = problem.actions.names[column]
+                said.append(f"The action {name} takes effect {_count(steps, 'step')} late.")
+        if not (found.markov or said):
+            said.append("Past actions help to predict the next step.")
+        if any(lags):
+            kinds = zip(lags, ("observation", "action"), strict=True)
+            past = " and ".join(_count(count, f"past {kind}") for count, kind in kinds if count)
+            said.append(f"The agent remembers {past}.")
+        if found.short:
+            said.append(f"More memory would help, but {self._obstacle()}")
+        if ignored := [problem.observations.names[column] for column in self.view.ignored]:
+            more = f" and {len(ignored) - _NAMED} more" if len(ignored) > _NAMED else ""
+            names = ", ".join(ignored[:_NAMED])
+            said.append(f"Ignored, for helping to predict nothing that matters: {names}{more}.")
+        return said
+
+    def _obstacle(self) -> str:
+        if self.findings.refusal:
+            return self.findings.refusal
+        if not self.auto:
+            return 'the option memory fixes it. Raise that, or leave it at "auto".'
+        if self.problem.pairs:
+            return "the table would be too large. To use networks, declare the spaces as a Box."
+        return f"it goes no further than {LONGEST} steps by itself. Give memory a number of steps."
+
+
+def _given(memory: Any, problem: Problem) -> tuple[Lags, list[int] | None]:
+    parts = dict(memory) if isinstance(memory, dict) else dict.fromkeys(Lags._fields, memory)
+    columns, counts = parts.pop("columns", None), range(_LONGEST_GIVEN + 1)
+    if parts.keys() - {*Lags._fields} or not all(
+        type(count) is int and count in counts for count in parts.values()
+    ):
+        raise InputError(
+            f'memory must be "auto", a number of past steps from 0 to {_LONGEST_GIVEN}, or such a '
+            f"number for each of observations and actions, not {memory!r}."
+        )
+    known = range(problem.observations.width)
+    if columns is not None and not (
+        isinstance(columns, list) and columns and all(column in known for column in columns)
+    ):
+        raise InputError(f"The columns of memory must be a list from 0 to {known[-1]}: {columns}.")
+    return Lags(**parts), columns and sorted({*columns})
+
+
+def _lags(window: Window | None) -> Lags:
+    return Lags(window.past_observations, window.past_actions) if window else Lags()
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

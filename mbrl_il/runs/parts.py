@@ -1,0 +1,99 @@
+"""A run's components. They are built for one window, so a new window gets new ones."""
+
+from mbrl_il.collectors.episodes import Given
+from mbrl_il.config.settings import Settings
+from mbrl_il.config.wiring import build_components
+from mbrl_il.data import Dataset, Transitions
+from mbrl_il.errors import InputError
+from mbrl_il.identification.perception import Perception
+from mbrl_il.policies import ExternalPolicy
+from mbrl_il.runs.rehearsal import share_state
+from mbrl_il.storage.capture import Anchors
+from mbrl_il.systems.system import System
+from mbrl_il.trainer import Trainer
+from mbrl_il.view import View
+
+
+class UnfitError(Exception):
+    """The components cannot take a window. The text ends a sentence that begins with "but"."""
+
+
+class Parts:
+    """The collector, the learner, the planner and the trackers, for the states of `view`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        view: View,
+        system: System,
+        data: Dataset,
+        logs: Transitions | None,
+    ) -> None:
+        self.settings, self.view, self.system = settings, view, system
+        self.data, self.logs, problem = data, logs, view.problem
+        self.components = build_components(settings, problem, system.env)
+        self._head_start = None
+        if settings.simulator is not None:
+            from mbrl_il.simulators.head_start import HeadStart  # few runs need that package
+
+            self._head_start = HeadStart(settings, view, system.env, self.components, logs)
+        self.collector, self.learner, self.planner, self.trackers = self.components.values()
+        self.collector.system = system
+        outside = {"problem": problem, "system": system, "env": system.env, "data": data}
+        outside |= {"observations": problem.observations, "actions": problem.actions}
+        self.anchors = Anchors(self.components, outside)
+
+    def restrict(self, perception: Perception) -> None:
+        """Rule out what these components cannot work with."""
+        if self.view.window and self.settings.certificate is not None:
+            raise InputError("The certificate needs an observation that is Markov, and no memory.")
+        if self.collector.sets_states:
+            why = "the collector sets the env's state, whose past is then unknown."
+            if self.view.window:
+                raise InputError(f"There can be no memory, since {why}")
+            perception.refuse(why)
+        # The user's own controller may read any channel, and the env must be set to true states.
+        controls = isinstance(getattr(self.collector, "explorer", None), Given)
+        controls |= isinstance(self.planner.plan().policy, ExternalPolicy)
+        perception.gates &= not (controls or self.collector.sets_states)
+
+    def install(self) -> None:
+        """Make the system show the states that these components take."""
+        self.system.look_through(self.view, self.data.all() if len(self.data) else None)
+
+    def start_ahead(self) -> float:
+        """Train in the simulator, if there is one and that is not done. Returns the seconds."""
+        return self._head_start.train() if self._head_start else 0.0
+
+    def through(self, view: View) -> "Parts":
+        """Untrained components for `view`."""
+        if view.is_plain and self.view.is_plain:
+            return self
+        return Parts(self.settings, view, self.system, self.data, self.logs)
+
+    def caught_up(self, view: View, seed: int) -> "Parts":
+        """Components for `view` that know all the data: these, if they can be kept.
+
+        New ones learn from every round again, which takes no real step. If they fail, these are
+        untouched.
+        """
+        same_width = view.problem is self.view.problem
+        if view is self.view or (same_width and not self._head_start):
+            self.view = view
+            return self
+        try:
+            parts = self.through(view)
+            if parts is not self and share_state(parts.components, self.components):
+                raise UnfitError("a component was given already built. Give its class instead.")
+            parts.start_ahead()
+            trainer = Trainer(view.problem, parts.learner, parts.planner, Dataset(), seed, view)
+            for index in range(self.data.rounds):
+                trainer.learn(self.data.batch(index))
+        except UnfitError:
+            raise
+        except Exception as error:  # such as a user's model with the observation's width built in
+            cause = f"{type(error).__name__}: {error}"
+            raise UnfitError(f"the components failed on wider states. {cause}") from error
+        counts = vars(self.collector).items()  # such as the steps so far, and whose turn it is
+        vars(parts.collector).update({k: v for k, v in counts if isinstance(v, int | float)})
+        return parts

@@ -20,7 +20,7 @@ from mbrl_il.files import write_atomically
 from mbrl_il.metrics import Row, describe_return, last_test
 from mbrl_il.outliers import Screen
 from mbrl_il.problem import Problem
-from mbrl_il.randomness import derive_rng
+from mbrl_il.randomness import Rng, derive_rng
 from mbrl_il.view import View
 
 _LOOP = """
@@ -87,19 +87,25 @@ class Agent:
         As for SB3's recurrent policies, `state` is None at first, and `episode_start` marks the
         observations that begin an episode. An agent with no memory gives `state` back unchanged.
         """
-        rows, view = self._encode(observation), self.view
+        rows = self._encode(observation)
         obs = torch.from_numpy(rows.reshape(-1, rows.shape[-1])).to(self.problem.device)
+        carried = None
+        if self.view.window:
+            carried = obs.new_tensor(self._carried(state, episode_start, len(obs)))
         with torch.no_grad():
-            if view.window:
-                obs = view.recall(obs, obs.new_tensor(self._carried(state, episode_start, len(obs))))
-            elif view.ignored:
-                obs = view.begin(obs)
-            chosen = self.policy.act(obs, None if deterministic else self._rng)
-            if view.window:
-                sent = chosen.clamp(self.problem.actions.low, self.problem.actions.high)
-                state = view.carry(obs, sent).numpy(force=True)
+            chosen, carried = self.step(obs, carried, None if deterministic else self._rng)
+        state = state if carried is None else carried.numpy(force=True)
         action = chosen.numpy(force=True)
         return self.problem.actions.decode(action if rows.ndim > 1 else action[0]), state
+
+    def step(self, obs: Tensor, carried: Any, rng: Rng | None = None) -> tuple[Tensor, Any]:
+        """`predict` on rows, unchecked: the actions, and what the next step needs. See `View`."""
+        view, actions = self.view, self.problem.actions
+        state = view.recall(obs, carried)
+        chosen = self.policy.act(state, rng)
+        if view.window:
+            carried = view.carry(state, chosen.clamp(actions.low, actions.high))
+        return chosen, carried
 
     def export(self, path: str | Path) -> Path:
         """Write the deterministic policy for `torch.export.load`, which needs only torch."""

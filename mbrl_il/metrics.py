@@ -10,6 +10,7 @@ from typing import Any
 from mbrl_il.files import writing
 
 Row = dict[str, Any]
+NOT_MARKOV = "not Markov"  # the status of a figure that is withheld for that reason
 
 
 def json_safe(row: Row) -> Row:

@@ -9,10 +9,9 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 import mbrl_il
-from mbrl_il import FollowTheLeader, Trainer
+from mbrl_il import Agent, FollowTheLeader, Trainer
 from mbrl_il.errors import EnvError, InputError
 from mbrl_il.logs import write_transitions
-from mbrl_il import Agent
 from mbrl_il.runs.evaluation import Evaluator
 from tests.run_toys import (
     LAKE,
@@ -98,7 +97,12 @@ def test_episodes_that_are_not_replayed_would_have_ended_the_same():
     run, played = mbrl_il.Run("FrozenLake-v1", steps=200, round_steps=10, **lake), 0
     for round, row in run:
         fresh = Evaluator(gym.make("FrozenLake-v1", **lake["kwargs"]), run.problem, 100)
-        assert fresh.score(Agent(run.problem, *vars(round.plan).values(), round.model), row["eval/episodes"]).items() <= row.items()
+        assert (
+            fresh.score(
+                Agent(run.problem, *vars(round.plan).values(), round.model), row["eval/episodes"]
+            ).items()
+            <= row.items()
+        )
         played += fresh.steps
     assert row["eval_steps"] - row["final/length"] * 100 < played
 

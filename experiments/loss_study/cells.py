@@ -89,14 +89,14 @@ def trial(name: str, loss: str, seed: int) -> dict[str, Any]:
     )
     score = _corridor_score if cell.env is corridor else _evaluation(cell, run)
     best, seconds, start = -math.inf, 0.0, time.process_time()
-    for round, _ in run:
+    for _ in run:
         seconds += time.process_time() - start
         best = max(best, score(run.agent))
         if best >= cell.mark:
             break
         start = time.process_time()
-    steps = round.real_steps if best >= cell.mark else None
-    return {"steps": steps, "best": best, "seconds": seconds, "taken": round.real_steps}
+    steps = run.system.steps if best >= cell.mark else None
+    return {"steps": steps, "best": best, "seconds": seconds, "taken": run.system.steps}
 
 
 def _corridor_score(agent: mbrl_il.Agent) -> float:

@@ -17,7 +17,7 @@ from mbrl_il.config import layout
 from mbrl_il.config.settings import Settings
 from mbrl_il.config.text import expanded, parse, read_config
 from mbrl_il.errors import InputError
-from mbrl_il.metrics import describe_return, last_test
+from mbrl_il.metrics import NOT_MARKOV, describe_return, last_test
 
 if TYPE_CHECKING:
     from mbrl_il.runs.run import Run
@@ -56,8 +56,12 @@ def _carry_out(start: Callable[[], "Run"]) -> None:
         print(f"Agent kept: round {agent.round}. On fresh starts, {describe_return(tested)}.")
     else:
         print(f"Agent kept: round {agent.round}. To measure its return, run `mbrl-il eval`.")
+    if "memory/finding" in last:
+        print(last["memory/finding"])
     print(diagnose(agent.metrics).sentence)
-    if "certificate/regret" in last:
+    if last.get("certificate/regret_status") == NOT_MARKOV:
+        print("No regret is certified, because the observation is not Markov.")
+    elif "certificate/regret" in last:
         ending = ", within the tolerance" if last["certificate/met"] else ""
         print(f"The last policy's certified regret is {last['certificate/regret']:.3g}{ending}.")
     if agent.folder:

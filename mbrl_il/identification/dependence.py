@@ -121,7 +121,9 @@ class Dependence:
     @torch.enable_grad()
     def network_errors(self, target: int, lags: Lags, rng: Rng) -> np.ndarray:
         """Held out, of a small network. It is slower than a polynomial, but can fit a contact."""
-        x = torch.from_numpy(self._variables(Lags(*map(min, lags, self.deepest)), False)[1].T.copy())
+        x = torch.from_numpy(
+            self._variables(Lags(*map(min, lags, self.deepest)), False)[1].T.copy()
+        )
         y, rng = torch.from_numpy(self._standard[target]), derive_rng(draw_seed(rng))
         places = [torch.from_numpy(np.flatnonzero(half)) for half in self.sample.halves]
         batches = [own[integers(len(own), (_UPDATES, _BATCH), rng)] for own in places]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class Regressed(Evidence):
     ) -> None:
         self.dependence, self._model_errors = dependence, cache(model_errors)
         self.targets = [t for t, column in enumerate(dependence.columns) if column not in ignored]
-        self._network_errors = cache(lambda *asked: dependence.network_errors(*asked, rng))
+        self._network_errors = cache(partial(dependence.network_errors, rng=rng))
 
     def lacks(self, lags: Lags, *, fine: bool = False) -> bool:
         floor, suspects = _FINE if fine else _NOTABLE, []
@@ -89,7 +89,9 @@ class Regressed(Evidence):
         targets = self._helped(Lags(), _NOTABLE)
 
         def suffices(lags: Lags) -> bool:
-            pairs = ((self._errors(t, lags), self._errors(t, Lags(LONGEST, LONGEST))) for t in targets)
+            pairs = (
+                (self._errors(t, lags), self._errors(t, Lags(LONGEST, LONGEST))) for t in targets
+            )
             return all(improvement(*pair, _FINE) <= _ALIKE for pair in pairs)
 
         seen = next(count for count in _LADDER if suffices(Lags(count, LONGEST)))
@@ -138,7 +140,10 @@ class Counted(Evidence):
         index, ages, sampled = self.sample.index, self.sample.ages, self.sample.of(rows)
         numbers = problem.observations.index(rows.obs), problem.actions.index(rows.action)
         self._past = [
-            [np.where(ages >= lag, 1 + series[index - np.minimum(lag, ages)], 0) for lag in range(5)]
+            [
+                np.where(ages >= lag, 1 + series[index - np.minimum(lag, ages)], 0)
+                for lag in range(5)
+            ]
             for series in (each.numpy(force=True) for each in numbers)
         ]
         reached = 2 * problem.observations.index(sampled.next_obs) + sampled.terminated
@@ -167,13 +172,17 @@ class Counted(Evidence):
         return self.shortest().observations > 0 or not self.shortest().actions
 
     def _improvement(self, before: Lags, after: Lags) -> float:
-        pairs = zip(self._errors(before), self._errors(after), strict=True)
-        return max(improvement(*pair, _NOTABLE) for pair in pairs)
+        """A plain mean, less three standard errors: a geometric one rewards false certainty."""
+        old, new = self._errors(before), self._errors(after)
+        fall = (old - new).mean(1) - 3 * (old - new).std(1, ddof=1) / old.shape[1] ** 0.5
+        return 1 + float((fall / (new.mean(1) + _NOTABLE)).max())
 
     def _score(self, lags: Lags) -> np.ndarray:
         """The log loss of the outcome, and the squared error of the reward: [2, blocks]."""
         pair = _numbered(self._past[0][0], self._past[1][0])
-        past = (column for kind, n in zip(self._past, lags, strict=True) for column in kind[1 : n + 1])
+        past = (
+            column for kind, n in zip(self._past, lags, strict=True) for column in kind[1 : n + 1]
+        )
         window, errors = _numbered(pair, *past), []
         for half in self.sample.halves:
             counts, hits, rewards = self._totals(pair, half)
@@ -191,7 +200,11 @@ class Counted(Evidence):
         """For each held-out row: the rows of `half` with its context, those that also had its
         outcome, and their rewards.
         """
-        keys = (context, half), (_numbered(context, self._outcome), half), (context, half * self._reward)
+        keys = (
+            (context, half),
+            (_numbered(context, self._outcome), half),
+            (context, half * self._reward),
+        )
         return [np.bincount(key, weights)[key[~half]] for key, weights in keys]
 
 

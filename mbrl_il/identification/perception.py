@@ -18,6 +18,7 @@ from mbrl_il.randomness import Rng
 from mbrl_il.view import View
 from mbrl_il.window import Window
 
+MEMORY_KEYS = (*Lags._fields, "columns")  # in the order of `Window.sizes`
 _FIRST_LOOK, _GROWTH = 100, 1.4  # rows, and their factor between looks
 _FEWEST_ROWS = 96
 _ROWS_PER_CHANNEL = 20  # a weak effect stays hidden until the strong ones are fitted
@@ -142,7 +143,7 @@ class Perception:
         found, problem, said = self.findings, self.problem, []
         if found.hidden:
             said.append("The observation does not hold the whole state.")
-        delays = dict(found.delays)  # type: ignore[arg-type]
+        delays = {each[0]: each[1] for each in found.delays}
         if len(delays) == problem.actions.width and len({*delays.values()}) == 1:
             said.append(f"Actions take effect {_count(delays[0], 'step')} late.")
         else:

@@ -79,15 +79,17 @@ class Regression:
         The variables in `barred`, which must not be mixed ones, are not used.
         """
         n, singles, mixed, target = self.n, len(self.x), self.mixed, target[self.order]
+        names: list[tuple[int, ...]]
         parents, names = self._own[: self.factors], [(v,) for v in range(self.factors)]
         residual, basis = target - target[:n].mean(), np.full((1, len(target)), n**-0.5, "f")
-        # For each candidate: its squared length outside the basis, and its product with the residual.
+        # Each candidate's squared length outside the basis, and its product with the residual.
         left = self._sizes * (1 + _EXACT) - self._sums**2 / n + _EXACT
         left[list(barred)] = np.inf
         along = self._with_each(residual[:n], parents)
         # A product must earn more than a single variable, since there are more of them to try.
         price = 2 * np.log([singles + 1, singles + (self.factors + _MOST_TERMS) * mixed]) / n
-        residuals, terms, columns = [residual], [], []
+        terms: list[tuple[int, ...]] = []
+        residuals, columns = [residual], []
         while len(terms) < min(_MOST_TERMS, n // 3):
             unexplained, gains = residual[:n] @ residual[:n], along**2 / np.abs(left)
             gains[singles:] -= (price[1] - price[0]) * unexplained

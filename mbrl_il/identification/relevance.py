@@ -48,8 +48,12 @@ def untestable(rows: Transitions, problem: Problem) -> set[int]:
     columns = set(((rows.next_obs != rows.obs).float().mean(0) < 0.25).nonzero()[:, 0].tolist())
     if problem.reward or problem.terminated:
         some = rows[:: 1 + len(rows) // _PROBED_ROWS]
-        swapped = torch.eye(problem.observations.width + 1, device=rows.obs.device)[:, None, :-1] > 0
-        obs, after = (torch.where(swapped, each.roll(1, 0), each) for each in (some.obs, some.next_obs))
+        swapped = (
+            torch.eye(problem.observations.width + 1, device=rows.obs.device)[:, None, :-1] > 0
+        )
+        obs, after = (
+            torch.where(swapped, each.roll(1, 0), each) for each in (some.obs, some.next_obs)
+        )
         zeros = obs.new_zeros(obs.shape[:-1])
         for results in apply_rules(problem, obs, some.action, after, zeros, zeros):
             columns |= set((results[:-1] != results[-1]).any(1).nonzero()[:, 0].tolist())

@@ -18,6 +18,7 @@ from mbrl_il.metrics import Row, read_rows
 
 _RECENT = 5  # rounds that vote, since one round's estimates are noisy
 _SENTENCES = {
+    "memory": "Too little memory holds this run back.",
     "model": "The model is holding this run back.",
     "planner": "The planner is holding this run back.",
     "exploration": "Exploration is holding this run back.",
@@ -105,7 +106,9 @@ def diagnose(rows: list[Row]) -> Diagnosis:
     if not tracked:
         return Diagnosis("unknown")
     last = tracked[-1]
-    if "regret/learned" in last:
+    if last["bottleneck"] == "memory":
+        return Diagnosis("memory", last["memory/finding"])
+    if last.get("regret/learned") is not None:
         return Diagnosis(
             last["bottleneck"],
             f"The last policy's exact regret is {last['regret/learned']:.3g}, where the optimal "

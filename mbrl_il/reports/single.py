@@ -9,7 +9,7 @@ from torch import Tensor
 from mbrl_il.config.settings import SLOTS
 from mbrl_il.core import Model
 from mbrl_il.data import Transitions
-from mbrl_il.metrics import last_test
+from mbrl_il.metrics import NOT_MARKOV, last_test
 from mbrl_il.outliers import Screen
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import derive_rng, integers
@@ -31,6 +31,7 @@ _PHASES = {
     "collect": "Collecting",
     "learn": "Fitting",
     "plan": "Planning",
+    "identify": "Choosing memory",
     "track": "Tracking regret",
     "eval": "Evaluating",
     "save": "Saving",
@@ -51,12 +52,15 @@ def run_page(run: Record) -> str:
     seed = [f"seed {options['seed']}"] if "seed" in options else []
     spent = {label: run.known(f"time/{phase}_seconds") for phase, label in _PHASES.items()}
     seconds = {label: times.sum() for label, times in spent.items() if len(times)}
-    phases = bar_chart("Time by phase", "The first three are training.", seconds, unit=" s")
+    phases = bar_chart(
+        "Time by phase", "Tracking, evaluating and saving are not training.", seconds, unit=" s"
+    )
     return document(
         run.folder.resolve().name,
         " · ".join([run.env, *seed, *parts]),
         _summary(run),
         _verdict(run),
+        _sensors(run),
         section("Return", *_returns(run, plot)),
         section("Regret", *_regret(plot)),
         section("Model and time", *_imagination(plot), _rollout_error(run), phases),
@@ -88,12 +92,28 @@ class _Plotter:
 def _verdict(run: Record) -> Html:
     found, last = diagnose(run.rows), run.rows[-1] if run.rows else {}
     shares = {n: last[k] for n, keys in _CAUSES.items() for k in keys if last.get(k) is not None}
-    if "regret/learned" in last:
+    if last.get("regret/learned") is not None:
         causes = bar_chart("Causes", "The last policy's regret, in three parts.", shares)
     else:
         causes = bar_chart("Signs of trouble", "In the last round, from 0 to 1.", shares, full=1)
     words = tag("strong", found.sentence), tag("p", found.evidence), tag("p", found.advice)
     return tag("div", tag("div", *words), causes, class_=f"figures verdict {found.culprit}")
+
+
+def _sensors(run: Record) -> Html:
+    last = run.rows[-1] if run.rows else {}
+    if "memory/finding" not in last:
+        return Html()
+    figures = {
+        "regret/learned_status": "Exact regret",
+        "certificate/regret_status": "A certificate",
+    }
+    withheld = [
+        tag("p", f"{name} cannot be given, because the observation is not Markov.")
+        for key, name in figures.items()
+        if last.get(key) == NOT_MARKOV
+    ]
+    return section("Sensors and delays", tag("div", tag("p", last["memory/finding"]), *withheld))
 
 
 def _summary(run: Record) -> Html:
@@ -198,6 +218,7 @@ def _rollout_error(run: Record) -> Html:
     try:
         agent = load(run.folder)
         plot, rows = _Plotter(run), Screen(agent.data, agent.problem).data.all()
+        rows = agent.view.states(rows)
         seen = int(plot.steps[min(agent.round, len(run.rows)) - 1])
         unseen = len(rows) - seen >= _FEWEST_UNSEEN
         rows = rows[seen:] if unseen else rows
@@ -226,11 +247,13 @@ def rollout_errors(model: Model, rows: Transitions, problem: Problem) -> Errors:
     """Root mean square errors, for as many steps as the episodes in `rows` allow."""
     rng = derive_rng(0, device=problem.device)
     has_next = rows.follows().roll(-1)
-    scale = rows.next_obs.std(0, correction=0)
+    width = problem.observations.width  # of a state with a window, only the observation counts
+    scale = rows.next_obs[:, :width].std(0, correction=0)
     discrete = torch.tensor(problem.observations.sizes, device=scale.device) > 0
 
     def error(once: Tensor, again: Tensor, real: Tensor) -> float:
         """Two independent guesses give the error of their mean, without their own noise."""
+        once, again, real = (each[:, :width] for each in (once, again, real))
         continuous = torch.where(scale > 0, (once - real) * (again - real) / scale**2, 0)
         brier = ((once != real).float() + (again != real).float() - (once != again).float()) / 2
         return float(torch.where(discrete, brier, continuous).mean().clamp(min=0).sqrt())

@@ -178,7 +178,7 @@ class _Actor:
     """A policy in the env's own terms, from a list of observations to their actions."""
 
     def __init__(self, agent: Agent) -> None:
-        self.policy, self.problem, self.view = agent.policy, agent.problem, agent.view
+        self.agent, self.problem, self.view = agent, agent.problem, agent.view
         self.memory: dict[int, Sequence] = {}
         self.visited: set[int] = set()
 
@@ -189,11 +189,11 @@ class _Actor:
         rows = np.array([self.problem.observations.encode(obs) for obs in observations])
         if not np.isfinite(rows).all():
             raise EnvError("In evaluation, the env returned NaN or infinity in an observation.")
-        obs, view, codec = torch.from_numpy(rows).to(self.problem.device), self.view, self.problem.actions
-        state = view.recall(obs, self._carried[episodes]) if view.window else view.begin(obs)
-        chosen = self.policy.act(state)
-        if view.window:
-            self._carried[episodes] = view.carry(state, chosen.clamp(codec.low, codec.high))
+        obs = torch.from_numpy(rows).to(self.problem.device)
+        if self.view.window:
+            chosen, self._carried[episodes] = self.agent.step(obs, self._carried[episodes])
+        else:
+            chosen, _ = self.agent.step(obs, None)
         actions = chosen.numpy(force=True)
         if not np.isfinite(actions).all():
             raise InputError("The policy chose NaN or infinity, which was not sent to the env.")

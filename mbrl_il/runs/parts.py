@@ -68,6 +68,7 @@ class Parts:
     def through(self, view: View) -> "Parts":
         """Untrained components for `view`."""
         if view.is_plain and self.view.is_plain:
+            self.view = view
             return self
         return Parts(self.settings, view, self.system, self.data, self.logs)
 
@@ -83,7 +84,7 @@ class Parts:
             return self
         try:
             parts = self.through(view)
-            if parts is not self and share_state(parts.components, self.components):
+            if share_state(parts.components, self.components):
                 raise UnfitError("a component was given already built. Give its class instead.")
             parts.start_ahead()
             trainer = Trainer(view.problem, parts.learner, parts.planner, Dataset(), seed, view)

@@ -17,6 +17,7 @@ from mbrl_il.config.text import expanded
 from mbrl_il.config.wiring import make_problem
 from mbrl_il.core import Model
 from mbrl_il.errors import EnvError, InputError, MbrlError
+from mbrl_il.identification.perception import MEMORY_KEYS
 from mbrl_il.logs import SpacesOnly, write_transitions
 from mbrl_il.outliers import sound_rows
 from mbrl_il.problem import Problem
@@ -27,12 +28,13 @@ from mbrl_il.runs.run import Run
 from mbrl_il.runs.training import finish, progress_bar
 from mbrl_il.simulators.candidates import MAX_CANDIDATES, blaming, checked_simulator, make_simulator
 from mbrl_il.simulators.continuous import ContinuousScorer
-from mbrl_il.simulators.expert import BroughtPolicy
+from mbrl_il.simulators.expert import BroughtPolicy, resolved
 from mbrl_il.simulators.finite import FiniteScorer
 from mbrl_il.simulators.ranking import RankedSimulator, Ranking
 from mbrl_il.simulators.uncertainty import MIN_ROWS, Measured, ties
 from mbrl_il.systems.signals import sigterm_as_exit
 from mbrl_il.systems.system import HeldEnv
+from mbrl_il.view import View
 
 _DEFAULT_STEPS, _DEFAULT_TABLE_STEPS = 2000, 20_000
 _ROUNDS, _TABLE_ROUNDS = 8, 100  # an approximate expert is enough
@@ -131,18 +133,21 @@ def _expert_options(
     if expert is not None:
         if settings.planner is not None:
             raise InputError("Give an expert, or a planner to learn one with, but not both.")
-        chosen["planner"] = partial(BroughtPolicy, expert=expert)
+        chosen |= {"planner": partial(BroughtPolicy, expert=expert), "ignore_useless": False}
+        if isinstance(agent := resolved(expert), Agent) and agent.view.window:
+            chosen["memory"] = dict(zip(MEMORY_KEYS, agent.view.window.sizes, strict=True))
     return chosen
 
 
 def _score(
     agent: Agent, simulators: dict[str, Any], seed: int, steps: int, progress: bool | None
 ) -> Ranking:
-    problem, rows = agent.problem, sound_rows(agent.data.all(), agent.problem)
+    problem = agent.view.problem  # with no channel ignored, since simulators are set from the rows
+    rows = View(problem).states(sound_rows(agent.data.all(), agent.problem))
     with borrowed_globals(rng := derive_rng(seed, 0, "value", problem.device)):
         scorer: Any = (
             FiniteScorer(problem, rows, agent.policy)
-            if problem.suits_table(len(rows))
+            if agent.problem.suits_table(len(rows))
             else ContinuousScorer(problem, rows, agent.policy, agent.model, rng)
         )
     answers, failed = {}, []
@@ -172,6 +177,8 @@ def _score(
             f"The expert's value hardly depends on {', '.join(scorer.ignored)}, so errors there "
             "count for nothing."
         )
+    if finding := agent.metrics[-1].get("memory/finding"):
+        notes.append(finding)
     best = ranked[0]
     faults = scorer.faults(answers[best.name]) if best.score > measured[best.name].rounding else {}
     expert = replace(agent, value=scorer.plan.value)

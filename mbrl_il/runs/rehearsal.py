@@ -54,7 +54,9 @@ def rehearse(settings: Settings, problem: Problem, built: dict[str, Any], steps:
     with _blamed():
         for round in run_rounds(*parts, steps=_ROUNDS * steps, round_steps=lambda _: steps, seed=0):
             with torch.no_grad():
-                problem.actions.decode(round.plan.policy.act(round.data.latest().obs).numpy(force=True))
+                problem.actions.decode(
+                    round.plan.policy.act(round.data.latest().obs).numpy(force=True)
+                )
         Capture().encode([learner, planner])
 
 

@@ -22,14 +22,14 @@ from mbrl_il.defaults import round_schedule
 from mbrl_il.errors import InputError, StorageError
 from mbrl_il.identification.perception import Perception
 from mbrl_il.metrics import Row
+from mbrl_il.process import computing
 from mbrl_il.randomness import derive_rng
 from mbrl_il.regret import Tracker
-from mbrl_il.runs.parts import Parts, UnfitError
-from mbrl_il.process import computing
 from mbrl_il.reports import report
 from mbrl_il.reports.wandb_logger import WandbLogger
 from mbrl_il.runs.evaluation import Evaluator
 from mbrl_il.runs.history import History, read_logs
+from mbrl_il.runs.parts import Parts, UnfitError
 from mbrl_il.runs.rehearsal import rehearse
 from mbrl_il.runs.resuming import Resumption, resume_call
 from mbrl_il.runs.scoring import RowMaker, Scoreboard
@@ -263,7 +263,7 @@ class Run:
                     break
 
     def _perceive(self, round: Round, row: Row) -> Agent:
-        """Look at the data if that is due, add the findings to `row`, and give the round's agent."""
+        """Look at the data if that is due, add the findings to `row`, and give the agent."""
         agent, perception = self._agent(round.plan, round.model), self._perception
         if perception.is_due(len(self.data)) or row.get("certificate/met"):
             start, seed = time.perf_counter(), self._describer.history.seed(self.settings.seed)
@@ -280,7 +280,7 @@ class Run:
                 parts.install()
                 agent = self._latest_agent() if relearned else agent
             self._describer.add_time(row, "identify", time.perf_counter() - start)
-        self._describer.add_findings(row, perception.row())
+        self._describer.add_findings(row, perception.row(), finite=self.problem.pairs > 0)
         return agent
 
     def _rounds(self) -> Iterator[tuple[Round, Row]]:
@@ -371,9 +371,8 @@ class Run:
                 "The planner's plan() must return a Plan and the learner's model() a Model, even "
                 f"before the first update. They returned {plan!r} and {model!r}."
             )
-        parts = plan.policy, plan.value, model
-        run = self.data.rounds, None, self.data, self.rows
-        return Agent(self.problem, *parts, *run, view=self._parts.view)
+        parts = self.problem, plan.policy, plan.value, model, self.data.rounds
+        return Agent(*parts, data=self.data, metrics=self.rows, view=self._parts.view)
 
     def _round_steps(self, taken: int) -> int:
         choice = self.settings.round_steps

@@ -12,7 +12,7 @@ import numpy as np
 from mbrl_il.agent import Agent
 from mbrl_il.config.settings import Settings
 from mbrl_il.data import Dataset, Transitions
-from mbrl_il.metrics import Row, json_safe
+from mbrl_il.metrics import NOT_MARKOV, Row, json_safe
 from mbrl_il.process import seeded
 from mbrl_il.randomness import derive_rng
 from mbrl_il.regret import Tracker
@@ -20,7 +20,6 @@ from mbrl_il.runs.evaluation import TEST_EPISODES, Evaluator, fresh_seed
 from mbrl_il.runs.history import History
 from mbrl_il.trainer import Round
 
-_NOT_MARKOV = "not Markov"
 _CERTIFIED = "regret", "optimal_high", "return_low"
 
 
@@ -33,7 +32,9 @@ class RowMaker:
         self.named: set[int] = set()  # wild rows
         self._warned = False
 
-    def row(self, round: Round, data: Dataset, trackers: dict[str, Tracker], eval_steps: int) -> Row:
+    def row(
+        self, round: Round, data: Dataset, trackers: dict[str, Tracker], eval_steps: int
+    ) -> Row:
         logged, start = self.history.logged, time.perf_counter()
         self.train_seconds += sum(round.seconds.values())
         row: Row = {"round": round.index, "real_steps": self.history.real_steps(len(data))}
@@ -61,17 +62,21 @@ class RowMaker:
         self.train_seconds += seconds
         row |= {f"time/{stage}_seconds": seconds, "train_seconds": self.train_seconds}
 
-    def add_findings(self, row: Row, findings: Row) -> None:
+    def add_findings(self, row: Row, findings: Row, *, finite: bool) -> None:
         """Exact regret and the certificate are withheld unless the observation is Markov."""
         row |= findings
         if findings.get("memory/markov", True):
             return
         if "regret/learned" in row:
-            row |= {key: None for key in row if key.startswith(("regret/", "chain/", "return/"))}
-            row |= {"regret/learned_status": _NOT_MARKOV, "bottleneck": "memory"}
+            exact = ("regret/", "chain/", "return/", "bottleneck")
+            row |= {key: None for key in row if key.startswith(exact)}
+        if self.settings.track_regret and finite:
+            row["regret/learned_status"] = NOT_MARKOV
+        if self.settings.track_regret and findings["memory/too_short"]:
+            row["bottleneck"] = "memory"
         if self.settings.certificate is not None:
             row |= dict.fromkeys(f"certificate/{key}" for key in _CERTIFIED)
-            row |= {"certificate/regret_status": _NOT_MARKOV, "certificate/met": False}
+            row |= {"certificate/regret_status": NOT_MARKOV, "certificate/met": False}
 
     def _tell(self, round: Round) -> None:
         wild = round.set_aside

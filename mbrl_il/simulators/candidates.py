@@ -17,9 +17,11 @@ from mbrl_il.config.layout import CONFIG
 from mbrl_il.config.options import check_options, choices
 from mbrl_il.core import Model
 from mbrl_il.errors import InputError, MbrlError
+from mbrl_il.outliers import sound_rows
 from mbrl_il.policies import UniformPolicy
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import derive_rng
+from mbrl_il.simulators.model_env import ModelEnv
 from mbrl_il.spaces import action_codec
 from mbrl_il.states import StateAccess, families
 from mbrl_il.storage.saved_agent import load
@@ -127,7 +129,7 @@ def make_simulator(spec: Any, real: Any = None, kwargs: dict | None = None) -> g
     """
     spec = loaded(spec)
     if isinstance(spec, Agent):
-        return spec.model
+        return _remembering(spec) if spec.view.window else spec.model
     if isinstance(spec, Model):
         return spec
     if isinstance(spec, FiniteMDP):
@@ -140,6 +142,15 @@ def make_simulator(spec: Any, real: Any = None, kwargs: dict | None = None) -> g
             options |= {"env": real, "kwargs": (kwargs or {}) | (options.get("kwargs") or {})}
         return perturbed(**options)
     return make_env(spec)
+
+
+def _remembering(agent: Agent) -> gym.Env:
+    """An agent's model with memory must be played from a start, so that it has a past."""
+    if not len(agent.data):
+        raise InputError("A model with memory needs its episodes' starts. Give the run's folder.")
+    rows = sound_rows(agent.data.all(), agent.problem)
+    env = ModelEnv(agent.model, agent.view, rows.obs[rows.ages() == 0])
+    return gym.wrappers.TimeLimit(env, int(rows.ages().max()) + 1)
 
 
 def checked_simulator(

@@ -1,7 +1,7 @@
 """Scores where states do not repeat: each simulator is asked about the real system's own pairs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from mbrl_il.randomness import Rng, categorical, integers, uniform
 from mbrl_il.simulators import uncertainty
 from mbrl_il.simulators.env_model import EnvModel
 from mbrl_il.simulators.expert import roll_out, start_rows
+from mbrl_il.simulators.model_env import Windowed
 from mbrl_il.simulators.ranking import Fault, by_region, largest
 from mbrl_il.simulators.uncertainty import Measured
 
@@ -70,7 +71,7 @@ class ContinuousScorer:
     ) -> None:
         self.problem, self.model, self.starts = problem, model, rows.obs[start_rows(rows)]
         value = value or fit_value(problem, model, expert, rows.obs, rng)
-        self.plan, self.ignored = Plan(expert, value), value.ignored()
+        self.plan, self.ignored = Plan(expert, value), [] if problem.window else value.ignored()
         order = torch.randperm(len(rows), generator=rng, device=rng.device)
         self.chosen = order[:_SCORED_ROWS].sort().values
         self.all_rows, self.follows, self.rows = rows, rows.follows(), rows[self.chosen]
@@ -88,15 +89,18 @@ class ContinuousScorer:
 
     def ask(self, simulator: gym.Env | Model, rng: Rng) -> Answer:
         rows, usable, imitation, method = self.rows, np.ones(len(self.rows), bool), 0.0, "model"
-        model = simulator if isinstance(simulator, Model) else EnvModel(simulator, self.problem)
-        if isinstance(model, EnvModel) and not model.can_be_set(rng):
-            (model, imitation), method = self._imitate(model.env, rng), "rollouts"
-        if isinstance(model, EnvModel):
-            method, (history, known) = "paired", self._history(model.memory)
-            model.draws = _DRAWS // len(rows) if model.is_random(rows, rng) else 1
-            outcomes = model.predict(rows.obs, rows.action, rng, history)
-            usable, model.draws = model.determined(rows.obs) & known, 1
+        plain, window = self.problem.plain, self.problem.window
+        given = simulator if isinstance(simulator, Model) else EnvModel(simulator, plain)
+        model, memory = Windowed(given, window) if window else given, 0
+        if isinstance(given, EnvModel) and given.can_be_set(rng):
+            method, memory, seen = "paired", given.memory, _observed(rows, plain)
+            history, known = self._history(memory)
+            given.draws = _DRAWS // len(rows) if given.is_random(seen, rng) else 1
+            outcomes = model.predict(rows.obs, rows.action, rng, history=history)  # type: ignore[call-arg]
+            usable, given.draws = given.determined(seen.obs) & known, 1
         else:
+            if isinstance(given, EnvModel):
+                (model, imitation), method = self._imitate(given.env, rng), "rollouts"
             outcomes = model.predict(rows.obs, rows.action, rng)
         returns = _numbers(outcome_returns(outcomes, self.plan.value, self.problem.gamma))
         if not np.isfinite(returns).all():
@@ -107,7 +111,7 @@ class ContinuousScorer:
         sampled = method == "paired" and draws > 1
         variance = returns.var(1, ddof=1) / draws if sampled else np.zeros(len(rows))
         backup = (prob * returns).sum(1) / prob.sum(1)
-        signed, errors = self._signed(model, rng), np.zeros(len(rows))
+        signed, errors = self._signed(model, memory, rng), np.zeros(len(rows))
         # An imitation's outcomes scatter by its own error, which says nothing of the simulator.
         surprises = (returns - backup[:, None]) * (method != "rollouts")
         return Answer(
@@ -158,17 +162,20 @@ class ContinuousScorer:
         rows, outcomes, problem = self.rows, answer.outcomes, self.problem
         real = rows.next_obs[:, None].expand_as(outcomes.next_obs)
         reward, continues = rows.reward[:, None], 1.0 * ~rows.terminated[:, None]
-        swapped = torch.eye(real.shape[-1], dtype=torch.bool, device=real.device)
+        codec, window = problem.plain.observations, problem.window
+        swapped = torch.eye(codec.width, real.shape[-1], dtype=torch.bool, device=real.device)
         variants = [(real, outcomes.reward, continues), (real, reward, outcomes.continues)]
-        variants += [(outcomes.next_obs.where(one, real), reward, continues) for one in swapped]
+        for reached in (outcomes.next_obs.where(one, real) for one in swapped):
+            if window:  # the error is in the newest change too
+                before = rows.obs[:, None], rows.action[:, None]
+                reached = window.advance(*before, reached[..., : codec.width])
+            variants.append((reached, reward, continues))
         backups = (self._backup(Outcomes(outcomes.prob, *variant)) for variant in variants)
         effects = [self.nu * answer.usable @ np.abs(backup - self.observed) for backup in backups]
         return {
-            "states": by_region(problem.observations, rows.obs, self.nu, answer.errors),
+            "states": by_region(codec, rows.obs[:, : codec.width], self.nu, answer.errors),
             "actions": by_region(problem.actions, rows.action, self.nu, answer.errors),
-            "dimensions": largest(
-                ["reward", "termination", *problem.observations.names], np.array(effects)
-            ),
+            "dimensions": largest(["reward", "termination", *codec.names], np.array(effects)),
         }
 
     def _occupancy(self, rows: Transitions, blocks: np.ndarray, rng: Rng) -> np.ndarray:
@@ -190,9 +197,9 @@ class ContinuousScorer:
         weighted = ((mass * weights).repeat(_SNAPPED_TO) for weights in blocks[:, starts.cpu()])
         return np.array([np.bincount(nearest.ravel(), each, n) for each in weighted])
 
-    def _signed(self, model: Any, rng: Rng) -> float:
+    def _signed(self, model: Any, memory: int, rng: Rng) -> float:
         """H·E over the simulator's own occupancy of r̂ + γV(s′) − V(s), which is r̂ − r + A."""
-        gamma, memory = self.problem.gamma, getattr(model, "memory", 0)
+        gamma = self.problem.gamma
         walks = max(math.ceil(_SIGNED_STEPS * (1 - gamma)), 4)
         obs = self.starts[integers(len(self.starts), (walks,), rng)]
         history = obs.new_full((walks, memory, self.problem.actions.width), math.nan)
@@ -250,6 +257,12 @@ class ContinuousScorer:
     def _features(self, obs: Tensor, action: Tensor) -> Tensor:
         actions = Normaliser(self.problem.actions).to(self.problem.device).fit_bounds()
         return torch.cat([self.inputs(obs), actions(action)], -1)
+
+
+def _observed(rows: Transitions, plain: Problem) -> Transitions:
+    """Rows of states, with only their observations."""
+    width = plain.observations.width
+    return replace(rows, obs=rows.obs[:, :width], next_obs=rows.next_obs[:, :width])
 
 
 def _numbers(tensor: Tensor) -> np.ndarray:

@@ -12,7 +12,7 @@ from mbrl_il.core import Metrics, Model, Plan, Planner, Policy
 from mbrl_il.data import Dataset, Transitions
 from mbrl_il.errors import InputError
 from mbrl_il.imports import import_path
-from mbrl_il.policies import ExternalPolicy, UniformPolicy, ZeroValue
+from mbrl_il.policies import ExternalPolicy, PlainPolicy, UniformPolicy, ZeroValue
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng
 from mbrl_il.simulators.candidates import loaded
@@ -25,17 +25,22 @@ class BroughtPolicy(Planner):
     """Plans nothing: the expert is the user's own policy, function, agent or SB3 model."""
 
     def __init__(self, problem: Problem, *, expert: Any) -> None:
-        expert = loaded(expert)
-        expert = import_path(expert) if isinstance(expert, str) else expert
-        expert = expert.policy if isinstance(expert, Agent) else expert
-        self._policy = expert = expert if isinstance(expert, Policy) else _Foreign(problem, expert)
+        expert = resolved(expert)
+        if isinstance(expert, Agent) and expert.view.window:  # the run was given that window
+            expert = expert.policy
+        elif isinstance(expert := expert.policy if isinstance(expert, Agent) else expert, Policy):
+            expert = PlainPolicy(problem, expert) if problem.window else expert
+        else:
+            expert = _Foreign(problem, expert)
+        self._policy = expert
         obs = torch.zeros(2, problem.observations.width, device=problem.device)
         try:
             action = expert.act(obs.clamp(problem.observations.low, problem.observations.high))
         except Exception as error:
             raise InputError(
                 "The expert must be an agent, an SB3 model, or a function from one observation "
-                f"of {problem.observation_space} to one action. {type(error).__name__}: {error}"
+                f"of {problem.plain.observation_space} to one action. "
+                f"{type(error).__name__}: {error}"
             ) from error
         if action.shape != (2, problem.actions.width):
             raise InputError(f"The expert's actions are not those of {problem.action_space}.")
@@ -47,6 +52,12 @@ class BroughtPolicy(Planner):
         return Plan(self._policy, ZeroValue())
 
 
+def resolved(expert: Any) -> Any:
+    """What a run folder or an import path names."""
+    expert = loaded(expert)
+    return import_path(expert) if isinstance(expert, str) else expert
+
+
 class _Foreign(ExternalPolicy):
     transient = ("source",)  # the user keeps it
 
@@ -54,7 +65,9 @@ class _Foreign(ExternalPolicy):
         if not hasattr(self.source, "observation_space"):
             return super().act(obs)
         # SB3's `predict` takes a whole batch in about the time of one row.
-        chosen = self._one(self.observations.decode(obs.numpy(force=True)))
+        chosen = self._one(
+            self.observations.decode(obs[:, : self.observations.width].numpy(force=True))
+        )
         return torch.from_numpy(self.actions.encode(chosen)).to(obs.device)
 
 
@@ -68,7 +81,7 @@ def roll_out(env: gym.Env, problem: Problem, expert: Policy, n: int, rng: Rng) -
     """`n` steps of a simulator from its resets: the expert's, uniform ones, and a mix."""
     collector = EpisodeCollector(problem, explore_share=0.25)
     collector.system = System(env, problem)
-    return collector.collect(_EpsilonGreedy(expert, problem), n, rng)
+    return collector.system.view.states(collector.collect(_EpsilonGreedy(expert, problem), n, rng))
 
 
 class _EpsilonGreedy(Policy):

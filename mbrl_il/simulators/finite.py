@@ -19,9 +19,11 @@ from mbrl_il.simulators import uncertainty
 from mbrl_il.simulators.candidates import known_table
 from mbrl_il.simulators.env_model import EnvModel
 from mbrl_il.simulators.expert import roll_out, start_rows
+from mbrl_il.simulators.model_env import ModelEnv
 from mbrl_il.simulators.ranking import Fault, by_region, largest
 from mbrl_il.simulators.uncertainty import Measured
 from mbrl_il.tabular import FiniteMDP
+from mbrl_il.view import View
 
 _ROUNDING = 1e-9  # of a return, as a share of it
 _SIMULATED_STEPS = 30_000  # in a simulator without a table
@@ -80,11 +82,16 @@ class FiniteScorer:
 
     def ask(self, simulator: gym.Env | Model, rng: Rng) -> Answer:
         problem = self.problem
-        if table := known_table(simulator, problem, self.start):
+        if problem.window:  # no table of plain observations lists its states, so it is played
+            if isinstance(simulator, Model):
+                starts = self.rows.obs[start_rows(self.rows), : problem.plain.observations.width]
+                played = ModelEnv(simulator, View(problem.plain), starts)
+                simulator = gym.wrappers.TimeLimit(played, int(self.rows.ages().max()) + 1)
+        elif table := known_table(simulator, problem, self.start):
             return self._read(table, "model" if isinstance(simulator, Model) else "table")
         assert isinstance(simulator, gym.Env)
-        model = EnvModel(simulator, problem)
-        if model.memory or not model.can_be_set(rng):
+        model = EnvModel(simulator, problem.plain)
+        if problem.window or model.memory or not model.can_be_set(rng):
             rows = roll_out(simulator, problem, self.expert, _SIMULATED_STEPS, rng)
             method = "rollouts"
         else:
@@ -104,12 +111,13 @@ class FiniteScorer:
         deviation, variance, known = self._deviation(answer)
         errors, nu = uncertainty.absolute(deviation[0], variance), self.nu[0] * known
         obs, action = self._rows_of(self.seen)
+        obs = obs[:, : self.problem.plain.observations.width]
         shown = (
             [", ".join(map(str, row)) for row in part.long().tolist()] for part in (obs, action)
         )
         names = [f"obs = {state} and action = {move}" for state, move in zip(*shown, strict=True)]
         return {
-            "states": by_region(self.problem.observations, obs, nu, errors),
+            "states": by_region(self.problem.plain.observations, obs, nu, errors),
             "actions": by_region(self.problem.actions, action, nu, errors),
             "pairs": largest(names, nu * errors, nu),
         }

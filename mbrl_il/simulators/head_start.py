@@ -23,9 +23,8 @@ from mbrl_il.data import Dataset, Transitions
 from mbrl_il.learners.counts import CountLearner
 from mbrl_il.outliers import sound_rows
 from mbrl_il.planners.table import ValueIteration
-from mbrl_il.problem import Problem
 from mbrl_il.process import as_user
-from mbrl_il.randomness import Rng, derive_rng, draw_seed, uniform
+from mbrl_il.randomness import Rng, derive_rng, draw_seed
 from mbrl_il.simulators.candidates import (
     blaming,
     checked_simulator,
@@ -33,6 +32,7 @@ from mbrl_il.simulators.candidates import (
     loaded,
     make_simulator,
 )
+from mbrl_il.simulators.model_env import ModelEnv
 from mbrl_il.systems.system import System, episode_limit, is_simulator
 from mbrl_il.tabular.tabulate import as_transitions
 from mbrl_il.trainer import run_rounds
@@ -82,7 +82,7 @@ class HeadStart:
                 backlog, steps, weight = [self._table_rows(seed)], 0, 1.0
             env = self.simulator
             if isinstance(env, Model):
-                env = _ModelEnv(env, problem, self._starts())
+                env = ModelEnv(env, View(problem), self._starts())
             name = defaults.default_names(problem, 0)["explorer"]
             collector = EpisodeCollector(problem, explorer=build("explorer", name, view.problem))
             collector.system = System(env, problem, limit=episode_limit(self.real))
@@ -171,25 +171,3 @@ class PrimedPlanner(Planner):
 
     def plan(self) -> Plan:
         return self.planner.plan()
-
-
-class _ModelEnv(gym.Env):
-    """A model as an env, whose episodes begin at `starts`."""
-
-    def __init__(self, model: Model, problem: Problem, starts: Tensor) -> None:
-        self.model, self.problem, self.starts = model, problem, starts
-        self.observation_space, self.action_space = problem.observation_space, problem.action_space
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
-        self.rng = derive_rng(seed or 0, device=self.problem.device)
-        self.obs = self.starts[draw_seed(self.rng) % len(self.starts)][None]
-        return self._shown(), {}
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        chosen = self.obs.new_tensor(self.problem.actions.encode(action))[None]
-        step = self.model.sample(self.obs, chosen, self.rng)
-        self.obs, ended = step.next_obs, bool(uniform((1,), self.rng) >= step.continues)
-        return self._shown(), float(step.reward), ended, False, {}
-
-    def _shown(self) -> Any:
-        return self.problem.observations.decode(self.obs[0].numpy(force=True))

@@ -1,22 +1,21 @@
 """What a run returns: a policy to act with or to export, with its value, model and data."""
 
-import io
-from contextlib import redirect_stderr
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
 from torch import Tensor
-from torch.distributions import Distribution
 
-from mbrl_il.core import Model, Policy, Value
+from mbrl_il.core import Model, Plan, Policy, Value
 from mbrl_il.data import Dataset
 from mbrl_il.errors import InputError
-from mbrl_il.files import write_atomically
+from mbrl_il.exporting import Program, export, is_onnx
+from mbrl_il.masking.policy import MaskedPolicy
+from mbrl_il.masking.rounds import wishing
+from mbrl_il.masks import encode_mask, example_masks, offers_choice
 from mbrl_il.metrics import Row, describe_return, last_test
 from mbrl_il.outliers import Screen
 from mbrl_il.problem import Problem
@@ -61,7 +60,7 @@ class Agent:
     def __repr__(self) -> str:
         tested = last_test(self.metrics, self.round)
         about = f": {describe_return(tested)}" if tested else ""
-        return f"Agent({type(self.policy).__name__} of round {self.round}{about})"
+        return f"Agent({type(wishing(self.policy)).__name__} of round {self.round}{about})"
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -81,40 +80,74 @@ class Agent:
         state: Any = None,
         episode_start: Any = None,
         deterministic: bool = True,
+        action_masks: Any = None,
     ) -> tuple[Any, Any]:
         """The action for one observation, or a batch of each, and the state to pass next time.
 
         As for SB3's recurrent policies, `state` is None at first, and `episode_start` marks the
         observations that begin an episode. An agent with no memory gives `state` back unchanged.
+        `action_masks` are as for sb3-contrib. Without them, any masks that were learned apply.
         """
         rows = self._encode(observation)
         obs = torch.from_numpy(rows.reshape(-1, rows.shape[-1])).to(self.problem.device)
         carried = None
         if self.view.window:
             carried = obs.new_tensor(self._carried(state, episode_start, len(obs)))
+        mask = None if action_masks is None else self._masks(action_masks, len(obs))
         with torch.no_grad():
-            chosen, carried = self.step(obs, carried, None if deterministic else self._rng)
+            chosen, carried = self.step(obs, carried, None if deterministic else self._rng, mask)
         state = state if carried is None else carried.numpy(force=True)
         action = chosen.numpy(force=True)
         return self.problem.actions.decode(action if rows.ndim > 1 else action[0]), state
 
-    def step(self, obs: Tensor, carried: Any, rng: Rng | None = None) -> tuple[Tensor, Any]:
+    def step(
+        self, obs: Tensor, carried: Any, rng: Rng | None = None, mask: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
         """`predict` on rows, unchecked: the actions, and what the next step needs. See `View`."""
         view, actions = self.view, self.problem.actions
         state = view.recall(obs, carried)
-        chosen = self.policy.act(state, rng)
+        chosen = self.policy.act(state, rng) if mask is None else self._masked.act(state, rng, mask)
         if view.window:
             carried = view.carry(state, chosen.clamp(actions.low, actions.high))
         return chosen, carried
 
-    def export(self, path: str | Path) -> Path:
-        """Write the deterministic policy for `torch.export.load`, which needs only torch."""
+    def export(self, path: str | Path, *, mask_input: bool = False) -> Path:
+        """Write the deterministic policy, as ONNX or for `torch.export.load`, as the suffix says.
+
+        With `mask_input`, the file requires an action mask. Otherwise any learned masks apply, and
+        the ONNX file of an agent that has them also takes a mask if it is given one.
+        """
         rows = self.problem.observations.example(8)
         if len(self.data):
             seen = self.data.sample(256, derive_rng(0, device=rows.device.type))
             rows = torch.cat([rows, seen.obs])
-        export_policy(self.policy, self.problem, rows, Path(path))
-        return Path(path)
+        examples = {"obs": rows}
+        if self.view.window:
+            begun = rows.new_zeros(len(rows), self.view.carried_width)
+            with torch.no_grad():
+                examples["state"] = self.step(rows.roll(1, 0), begun)[1]
+        optional = not mask_input and is_onnx(path) and isinstance(self.policy, MaskedPolicy)
+        if mask_input or optional:
+            examples["action_mask"] = example_masks(len(rows), self.problem.actions)
+            self._masked  # noqa: B018  (it must not be built while tracing)
+
+        def step(obs: Tensor, state: Any = None, action_mask: Any = None) -> tuple[Tensor, Any]:
+            return self.step(obs, state, mask=action_mask)
+
+        name, left_out = type(wishing(self.policy)).__name__, ["action_mask"] if optional else []
+        return export(Program(step, self.problem, examples, name=name, optional=left_out), path)
+
+    @cached_property
+    def _masked(self) -> MaskedPolicy:
+        return MaskedPolicy.of(self.view.problem, Plan(self.policy, self.value), self.model)
+
+    def _masks(self, given: Any, count: int) -> Tensor:
+        flags = np.atleast_2d(encode_mask(given, self.problem.actions))
+        if len(flags) not in (1, count):
+            raise InputError(f"There are {len(flags)} action masks for {count} observations.")
+        if not offers_choice(flags, self.problem.actions).all():
+            raise InputError("An action mask leaves no action to choose.")
+        return torch.from_numpy(flags).to(self.problem.device).expand(count, -1)
 
     def _carried(self, state: Any, episode_start: Any, count: int) -> np.ndarray:
         if state is None and episode_start is None:
@@ -144,58 +177,3 @@ class Agent:
         if not ((rows >= self._low) & (rows <= self._high)).all():
             raise InputError(f"The observation {observation} is NaN, infinite or not in {space}.")
         return rows
-
-
-class _Program(torch.nn.Module):
-    """From a batch of observations to one of actions, each shaped like its space."""
-
-    def __init__(self, policy: Policy, problem: Problem) -> None:
-        super().__init__()
-        self.policy, self.problem = policy, problem
-
-    def forward(self, observations: Any) -> Tensor:
-        parts = _leaves(observations, self.problem.observation_space)
-        # `copy_`, because a traced `float()` would insist on the example's dtype.
-        parts = [torch.empty(part.shape, device=part.device).copy_(part) for part in parts]
-        rows = torch.cat([part.reshape(part.shape[0], -1) for part in parts], dim=1)
-        codec = self.problem.actions
-        action = self.policy.act(rows).clamp(codec.low, codec.high)
-        dtype = np.dtype(codec.space.dtype)
-        if dtype.kind != "f":
-            return codec.structure(action.round()).long()
-        return codec.structure(action.half() if dtype == np.float16 else action)
-
-
-def export_policy(policy: Policy, problem: Problem, rows: Tensor, path: Path) -> None:
-    """Trace the policy on two of `rows`, and check it on all of them before writing."""
-    program, codec = _Program(policy, problem), problem.observations
-    example, name = codec.structure(rows[:2].clone()), type(policy).__name__
-    shapes: Any = torch.export.ShapesCollection()
-    batch = torch.export.Dim("batch")
-    for part in _leaves(example, codec.space):
-        shapes[part] = {0: batch}
-    unchecked = patch.object(Distribution, "_validate_args", False)  # the checks are untraceable
-    with torch.no_grad(), unchecked, redirect_stderr(io.StringIO()):  # a failure prints the graph
-        try:
-            exported = torch.export.export(program, (example,), dynamic_shapes=shapes, strict=False)
-            traced = exported.module()(codec.structure(rows))
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise InputError(
-                f"torch.export cannot trace the policy {name}. One that searches or branches on "
-                f"its input, as mpc's does, runs only through mbrl_il.load. ({cause})"
-            ) from error
-        if not torch.allclose(traced.float(), program(codec.structure(rows)).float(), atol=1e-5):
-            raise InputError(
-                f"The policy {name} acts differently once traced, so it is not exported."
-            )
-    content = io.BytesIO()
-    torch.export.save(exported, content)
-    write_atomically(path, content.getvalue())
-
-
-def _leaves(value: Any, space: Space) -> list[Tensor]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        return [leaf for key, child in children for leaf in _leaves(value[key], child)]
-    return [value]

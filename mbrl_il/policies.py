@@ -27,7 +27,7 @@ class UniformPolicy(Policy):
         return (middle.floor() if self.actions.finite else middle).expand(obs.shape[0], -1)
 
     def probabilities(self, obs: Tensor, actions: Codec) -> Tensor:
-        return obs.new_full((len(obs), actions.count), 1 / actions.count)
+        return torch.full_like(obs[:, :1], 1 / actions.count).repeat(1, actions.count)
 
 
 class TablePolicy(Policy):

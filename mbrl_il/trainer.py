@@ -10,6 +10,9 @@ import torch
 from mbrl_il.core import Collector, Exploration, Metrics, Model, ModelLearner, Plan, Planner
 from mbrl_il.data import Dataset, Transitions
 from mbrl_il.errors import InputError, ModelError
+from mbrl_il.masking.learning import MaskLearner
+from mbrl_il.masking.policy import MaskedPolicy
+from mbrl_il.masking.rounds import Substitute, imagined, obeying, wishing
 from mbrl_il.outliers import Screen
 from mbrl_il.problem import Problem
 from mbrl_il.process import seeded
@@ -42,7 +45,8 @@ class Trainer:
     """The two halves of a round: collecting a batch, and learning from one.
 
     `data` gets every row as it is. The components see it with the wild readings set aside, and
-    as the states that `view` makes.
+    as the states that `view` makes. Once it holds action masks, `masks` learns them, and the plan
+    and the model that is planned in obey them.
     """
 
     def __init__(
@@ -53,11 +57,13 @@ class Trainer:
         data: Dataset,
         seed: int,
         view: View | None = None,
+        masks: MaskLearner | None = None,
     ) -> None:
         self.problem, self.learner, self.planner = problem, learner, planner
         self.data, self.seed, self.screen = data, seed, Screen(data, problem.plain)
         self._viewed = Viewed(view or View(problem))
-        self.model, self.plan = learner.model(), planner.plan()
+        self.masks, self.model = masks or MaskLearner(problem), learner.model()
+        self.plan = obeying(planner.plan(), self.model, self.masks.masks(self.shown))
         self._seconds = {"collect": 0.0}
 
     @property
@@ -69,8 +75,10 @@ class Trainer:
         """Take `n` real steps with the current policy and the collector's explorer."""
         before = collector.system.steps
         with self._stage("collect", self.data.rounds + 1) as rng, torch.no_grad():
-            exploration = collector.prepare(self.plan, self.model, self.shown, rng)
-            batch = collector.collect(self.plan.policy, n, rng)
+            plan, model, shown = self.plan, self.model, self.shown
+            exploration = collector.prepare(plan, imagined(plan.policy, model, shown), shown, rng)
+            collector.system.instead = Substitute(self.problem, plan, model, exploration, rng)
+            batch = collector.collect(wishing(plan.policy), n, rng)
         if not batch or len(batch) != collector.system.steps - before:
             raise InputError(
                 "The collector must take its steps through self.system, and return every one."
@@ -91,10 +99,15 @@ class Trainer:
             learned = self.learner.update(shown, self.plan.value, rng)
             self.model = self.learner.model()
             check_model(self.model, shown, self.problem, rng)
+            self.masks.update(shown, rng)
 
         with self._stage("plan", index) as rng:
-            planned = self.planner.update(self.model, shown, rng)
-            self.plan = self.planner.plan()
+            model = self.model
+            if masks := self.masks.masks(shown):
+                played = MaskedPolicy.of(self.problem, played_plan, played_model)
+                model = played.imagined(model, shown, masks)
+            planned = self.planner.update(model, shown, rng)
+            self.plan = obeying(self.planner.plan(), self.model, masks)
 
         seconds, self._seconds = self._seconds, {"collect": 0.0}
         return Round(
@@ -131,6 +144,7 @@ def run_rounds(
     round_steps: Callable[[int], int],
     seed: int,
     backlog: Sequence[Transitions] = (),
+    masks: MaskLearner | None = None,
 ) -> Iterator[Round]:
     """Yield the sequence of policies until the system has taken `steps` real steps.
 
@@ -138,7 +152,7 @@ def run_rounds(
     (logs, or steps recovered after a crash) makes a round before any new step is taken.
     """
     system = collector.system
-    trainer = Trainer(system.view.problem, learner, planner, data, seed, system.view)
+    trainer = Trainer(system.view.problem, learner, planner, data, seed, system.view, masks)
     for batch in backlog:
         yield trainer.learn(batch, None, system.steps)
     while system.steps < steps:

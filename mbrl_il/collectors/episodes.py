@@ -141,6 +141,7 @@ class CuriousPolicy(Policy):
         self.inputs.fit(seen)
         self.seen = self.inputs(seen)
         self.queue: list[Tensor] = []
+        self.when_masked = UniformPolicy(settings.problem.actions)  # the plan's choice is no news
 
     def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
         if rng is None:

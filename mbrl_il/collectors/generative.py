@@ -5,18 +5,20 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mbrl_il.collectors.episodes import MixedCollector
 from mbrl_il.core import Exploration, Explorer, Model, Plan, Policy
 from mbrl_il.data import Dataset, Transitions
 from mbrl_il.errors import InputError
+from mbrl_il.masks import offers_choice
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, draw_seed, uniform
 from mbrl_il.states import StateAccess, is_bare, overrider
+from mbrl_il.systems.system import System
 from mbrl_il.tabular import FiniteMDP
 from mbrl_il.tabular.gauss_seidel import compiled
 from mbrl_il.tabular.tables import TABLE_ENVS, departure
@@ -52,7 +54,7 @@ class GenerativeCollector(MixedCollector):
         self._sampler: Callable | None = distribution if callable(distribution) else None
         self._given = distribution is not None
         self._pairs = _pair_table(problem, distribution) if self._given else None
-        self._paused: dict[bool, tuple[Any, Any]] = {}  # each walk's observation and state
+        self._paused: dict[bool, tuple] = {}  # each walk's observation, mask and state
         self.table_states = [-1, -1]  # the same for an env that steps by its table
         self.lead = 0.0  # exploratory steps beyond their share
 
@@ -78,7 +80,7 @@ class GenerativeCollector(MixedCollector):
         env = self.system.env
         # A draw from the table must be all that `env.step` does. A step counter is more.
         by_table = is_bare(env) and type(env.unwrapped) in TABLE_ENVS and not departure(env)
-        return TableSampler(env, self.problem) if by_table else None
+        return TableSampler(self.system) if by_table else None
 
     @cached_property
     def _access(self) -> StateAccess:
@@ -129,6 +131,8 @@ class GenerativeCollector(MixedCollector):
             if system.obs is None:  # wrappers may insist on a reset after an episode's end
                 system.reset(draw_seed(rng))
             system.place(access.set_observation(self.problem.observations.decode(row)))
+            if system.mask is not None and not offers_choice(system.mask, self.problem.actions):
+                system.reset(draw_seed(rng))  # no episode goes on from that state
             system.step(chosen, exploratory=True)
 
     def _walk(self, policy: Policy, n: int, exploratory: bool, rng: Rng) -> None:
@@ -143,21 +147,22 @@ class GenerativeCollector(MixedCollector):
             return
         obs: Tensor | None = system.reset(draw_seed(rng))
         if exploratory in self._paused:
-            shown, state = self._paused.pop(exploratory)
+            shown, mask, state = self._paused.pop(exploratory)
             if access.why_not_restorable:
                 access.set_observation(shown)
             else:
                 access.restore(state)
-            obs = system.place(shown)
+            obs = system.place(shown, mask=mask)
         for stops in (uniform((n,), rng) >= self.problem.gamma).tolist():
             obs = system.reset(draw_seed(rng)) if obs is None else obs
             system.step(policy.act(obs, rng), exploratory=exploratory)
             obs = None if stops else system.obs
             if obs is not None:
                 access.restart_clock()
-                system.place(shown := decode(obs[0].numpy(force=True)))
+                system.place(shown := decode(obs[0].numpy(force=True)), mask=system.mask)
         if obs is not None:
-            self._paused[exploratory] = shown, None if access.why_not_restorable else access.save()
+            state = None if access.why_not_restorable else access.save()
+            self._paused[exploratory] = shown, system.mask, state
 
 
 def _pair_table(problem: Problem, distribution: Any) -> Tensor | None:
@@ -190,12 +195,16 @@ def _pair_table(problem: Problem, distribution: Any) -> Tensor | None:
 class TableSampler:
     """Draws steps from an env's table, many at a time."""
 
-    def __init__(self, env: gym.Env, problem: Problem) -> None:
-        mdp = FiniteMDP.from_env(env)
+    def __init__(self, system: System) -> None:
+        mdp, problem = FiniteMDP.from_env(system.env), system.problem
         self.problem, self.start, self.table = problem, mdp.start.cumsum(), mdp.outcomes
+        self.system, self.masks = system, system.mask_reader.table(problem.observations)
 
     def step(self, obs: Tensor, action: Tensor, rng: Rng) -> Transitions:
         """One exploratory step from each pair."""
+        if self.masks is not None:
+            mask = self.masks[self.problem.observations.index(obs)]
+            action = self.system.substitute(obs, action, mask, True)
         table, pair = self.table, self.problem.pair_index(obs, action).numpy(force=True)
         entry = _step(table.offsets, table.prob, pair, np.random.default_rng(draw_seed(rng)))
         return self._batch(entry, True)
@@ -205,15 +214,27 @@ class TableSampler:
     ) -> tuple[Transitions, int]:
         """`n` steps from `state` (-1 for a reset), and the state in which the walk paused."""
         problem, table, generator = self.problem, self.table, np.random.default_rng(draw_seed(rng))
-        choice = policy.probabilities(problem.observations.all_rows(), problem.actions)
+        choice = self._choice(policy, exploratory)
         cumulative = choice.double().cumsum(-1).numpy(force=True)
         columns = table.offsets, table.prob, table.next_state, table.terminated, self.start
         entry, step, state = _walk(*columns, cumulative, problem.gamma, state, n, generator)
         batch = self._batch(entry, exploratory)
         return replace(batch, step=torch.from_numpy(step).to(problem.device)), state
 
+    def _choice(self, policy: Policy, exploratory: bool) -> Tensor:
+        """Weights [S, A] of the actions that would be sent."""
+        states, actions = self.problem.observations.all_rows(), self.problem.actions
+        wishes = policy.probabilities(states, actions)
+        if self.masks is None:
+            return wishes
+        legal, wished = wishes * self.masks, actions.rows(wishes.argmax(1))
+        other = actions.index(self.system.substitute(states, wished, self.masks, exploratory))
+        return legal.where(legal.any(1, keepdim=True), functional.one_hot(other, actions.count))
+
     def _batch(self, entry: np.ndarray, exploratory: bool) -> Transitions:
         rows = as_transitions(self.table, self.problem, np.ones(len(entry), np.float32), entry)
+        if self.masks is not None:
+            rows = replace(rows, action_mask=self.masks[self.problem.observations.index(rows.obs)])
         return replace(rows, exploratory=torch.full_like(rows.terminated, exploratory))
 
 

@@ -7,6 +7,8 @@ from scipy import sparse
 from mbrl_il.core import Explorer, Model, Plan, Policy
 from mbrl_il.data import Dataset
 from mbrl_il.errors import InputError
+from mbrl_il.masking.model import MaskedModel
+from mbrl_il.masks import joint
 from mbrl_il.policies import TablePolicy, UniformPolicy
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng
@@ -47,13 +49,20 @@ class RarePairs(Explorer):
         new, self.counted = data.all()[self.counted :], len(data)
         pairs = problem.pair_index(new.obs, new.action).numpy(force=True)
         self.visits += np.bincount(pairs, minlength=problem.pairs).reshape(self.visits.shape)
-        worth = plan.value(problem.observations.all_rows()).numpy(force=True)
-        best = greedy(self._prospects(FiniteMDP.from_model(model, problem), worth))
+        states, legal = problem.observations.all_rows(), np.ones_like(self.visits)
+        if isinstance(model, MaskedModel):
+            legal = joint(model.masks.chance(states), problem.actions).double().numpy(force=True)
+            model = model.model
+        worth = plan.value(states).numpy(force=True)
+        best = greedy(self._prospects(FiniteMDP.from_model(model, problem), worth, legal))
         table = (1 - self.noise) * best + self.noise / problem.actions.count
         return TablePolicy(problem, torch.tensor(table, dtype=torch.float32, device=problem.device))
 
-    def _prospects(self, mdp: FiniteMDP, worth: np.ndarray) -> np.ndarray:
-        """The discounted, weighted chance of a surprise after each pair: [S, A]."""
+    def _prospects(self, mdp: FiniteMDP, worth: np.ndarray, legal: np.ndarray) -> np.ndarray:
+        """The discounted, weighted chance of a surprise after each pair: [S, A].
+
+        `legal` is the chance that the pair can be tried at all.
+        """
         visits = self.visits
         several = np.diff(mdp.outcomes.offsets)[visits.ravel() > 1] > 1
         randomness = max(several.sum() / max(len(several), 1), _LEAST_RANDOMNESS)
@@ -62,7 +71,8 @@ class RarePairs(Explorer):
         relative = (worth - worth.min()) / (np.ptp(worth) or 1)
         stake = _LEAST_STAKE + 1 - randomness * (1 - relative)
         rewards = stake[:, None] * surprise
-        as_known = sparse.diags_array(1 - surprise.ravel(), format="csr") @ mdp.transitions
+        tolerance, rewards, goes_on = rewards.min(), legal * rewards, legal * (1 - surprise)
+        as_known = sparse.diags_array(goes_on.ravel(), format="csr") @ mdp.transitions
         solver = Solver(as_known, rewards, _DISCOUNT, ending=True)
-        self.values = solver.solve(rewards.min(), self.values, mdp.start).values
+        self.values = solver.solve(tolerance, self.values, mdp.start).values
         return rewards + _DISCOUNT * (as_known @ self.values).reshape(visits.shape)

@@ -88,6 +88,8 @@ def _checked(program: Program, convert: Callable[..., onnx.ModelProto]) -> bytes
         module, inputs, input_names=names, output_names=program.outputs, opset_version=_OPSET
     )
     _declare(model, program, inputs, module(*inputs))
+    for name in program.optional:
+        _make_optional(model.graph, name, program.examples[name])
     content, options = model.SerializeToString(), onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
@@ -117,6 +119,28 @@ def _declare(model: onnx.ModelProto, program: Program, inputs: tuple, outputs: t
     model.ir_version, model.producer_name, model.producer_version = _IR_VERSION, "mbrl-il", ""
     codecs = program.problem.observations, program.problem.actions
     onnx.helper.set_model_props(model, {codec.role: json.dumps(codec.names) for codec in codecs})
+
+
+def _make_optional(graph: onnx.GraphProto, name: str, example: Tensor) -> None:
+    """Let an input be left out. One row of zeros then stands for it."""
+    make, filled = onnx.helper, f"{name}_or_zeros"
+    declared = next(each for each in graph.input if each.name == name)
+    zeros = onnx.numpy_helper.from_array(np.zeros_like(example[:1].numpy(force=True)))
+    sources = {
+        "then_branch": make.make_node("OptionalGetElement", [name], [f"{name}_given"]),
+        "else_branch": make.make_node("Constant", [], [f"{name}_zeros"], value=zeros),
+    }
+    branches: dict[str, Any] = {
+        key: make.make_graph(
+            [node], key, [], [make.make_tensor_value_info(node.output[0], zeros.data_type, None)]
+        )
+        for key, node in sources.items()
+    }
+    declared.type.CopyFrom(make.make_optional_type_proto(declared.type))
+    for node in graph.node:
+        node.input[:] = [filled if each == name else each for each in node.input]
+    graph.node.insert(0, make.make_node("OptionalHasElement", [name], [f"has_{name}"]))
+    graph.node.insert(1, make.make_node("If", [f"has_{name}"], [filled], **branches))
 
 
 def _strip(message: Any) -> None:

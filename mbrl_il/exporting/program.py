@@ -22,6 +22,7 @@ class Program:
         step: A pure function that takes the inputs by name, and gives the action and next state.
         examples: Rows of each input, by name: `obs`, and any of `state` and `action_mask`.
         name: Of the policy, for errors.
+        optional: The inputs that an ONNX file may be run without. They are then zeros.
         rng: The generator that `step` draws from, if it explores.
     """
 
@@ -32,10 +33,11 @@ class Program:
         examples: dict[str, Tensor],
         *,
         name: str,
+        optional: Sequence[str] = (),
         rng: Rng | None = None,
     ) -> None:
         self.step, self.problem, self.examples, self.name = step, problem, examples, name
-        self.noise = Noise(rng)
+        self.noise, self.optional = Noise(rng), optional
         self.outputs = ["action", "next_state"] if "state" in examples else ["action"]
         codec, actions = problem.observations, problem.actions
         self._discrete = torch.tensor(codec.sizes, device=problem.device) > 0

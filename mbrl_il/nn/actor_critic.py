@@ -1,6 +1,6 @@
 """The networks of a policy and of its value."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -90,7 +90,7 @@ class CategoricalActor(Actor):
         return chosen + self.actions.low
 
     def probabilities(self, obs: Tensor, actions: Codec) -> Tensor:
-        values = (actions.all_rows() - actions.low).long().T.expand(len(obs), -1, -1)
+        values = (actions.all_rows() - actions.low).long().T.expand(obs.shape[0], -1, -1)
         return self.logits(obs).softmax(-1).gather(2, values).prod(1)
 
     def entropy(self, logits: Tensor) -> Tensor:
@@ -101,6 +101,9 @@ class CategoricalActor(Actor):
     def logits(self, obs: Tensor) -> Tensor:
         # Not `unflatten`, which fixes the batch size of an ONNX file.
         return self.heads(obs).view(*obs.shape[:-1], *self.padding.shape) + self.padding
+
+    def preferences(self, obs: Tensor) -> Tensor:
+        return self.logits(obs)
 
 
 class EMAPolicy(Policy, nn.Module):
@@ -123,6 +126,10 @@ class EMAPolicy(Policy, nn.Module):
 
     def probabilities(self, obs: Tensor, actions: Codec) -> Tensor:
         return self.latest.probabilities(obs, actions)
+
+    @property
+    def preferences(self) -> Callable[[Tensor], Tensor] | None:
+        return getattr(self.mean, "preferences", None)
 
 
 class ValueNetwork(nn.Module):

@@ -8,6 +8,7 @@ import gymnasium as gym
 
 from mbrl_il.errors import InputError
 from mbrl_il.problem import MAX_TABLE_PAIRS, Problem
+from mbrl_il.process import as_user
 from mbrl_il.regret.estimates import OnlineLoss, ReturnGapTracker
 from mbrl_il.regret.estimates import estimate_model_advantage as estimate_model_advantage
 from mbrl_il.regret.estimates import (
@@ -16,6 +17,7 @@ from mbrl_il.regret.estimates import (
 from mbrl_il.regret.symptoms import Symptoms
 from mbrl_il.regret.tracker import Harmless
 from mbrl_il.regret.tracker import Tracker as Tracker
+from mbrl_il.systems.masking import MaskReader
 
 if TYPE_CHECKING:
     from mbrl_il.regret.certificate import Certificate as Certificate
@@ -26,12 +28,15 @@ if TYPE_CHECKING:
 
 def default_trackers(env: gym.Env, problem: Problem) -> list[Tracker]:
     """Exact tracking where a table describes `env`, and estimates elsewhere."""
-    if 0 < problem.pairs <= MAX_TABLE_PAIRS and not problem.window:
+    masks = MaskReader(env, problem.actions, as_user)
+    # `action_masks()` tells only of the current state, and J* depends on the masks of all.
+    if 0 < problem.pairs <= MAX_TABLE_PAIRS and not problem.window and masks.holder is None:
         from mbrl_il.regret.exact import ExactTracker
         from mbrl_il.tabular import FiniteMDP
 
         with suppress(InputError):  # no table, one that a wrapper departs from, or not an MDP
-            return [Harmless(ExactTracker(problem, FiniteMDP.from_known_env(env, problem.gamma)))]
+            real = FiniteMDP.from_known_env(env, problem.gamma)
+            return [Harmless(ExactTracker(problem, real, masks=masks.table(problem.observations)))]
     return [Harmless(tracker(problem)) for tracker in (OnlineLoss, ReturnGapTracker, Symptoms)]
 
 

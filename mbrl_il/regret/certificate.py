@@ -11,6 +11,7 @@ from scipy.special import gammaln
 from mbrl_il.core import Policy
 from mbrl_il.data import Cursor, Dataset, Transitions
 from mbrl_il.errors import InputError
+from mbrl_il.masking.learning import MaskTable
 from mbrl_il.metrics import Row, labelled
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng
@@ -40,7 +41,8 @@ class Certificate(Tracker):
     """Bounds the regret of each round's deterministic policy, for all rounds at once.
 
     It assumes only that the observation is a Markov state, that each row of the data is a real step
-    with noise of its own, and that the ranges below are true. Any state may follow any pair.
+    with noise of its own, and that the ranges below are true. Any state may follow any pair. With
+    action masks, regret is against the best legal policy, and the state must decide its mask.
 
     Args:
         reward_range: The lowest and highest reward that any step can pay, seen or not.
@@ -109,8 +111,15 @@ class Certificate(Tracker):
                 self._tally = _Tally(self.problem)
             self._tally.add(data.all()[first:], max(logged - first, 0))
             self._check_rewards()
-            self._lower_optimistic()
-            self._raise_pessimistic(chosen_actions(policy, self.problem))
+            actions = chosen_actions(policy, self.problem)
+            possible = np.ones((len(actions), self.problem.actions.count), bool)
+            if data.masked:
+                legal = self._seen_legal(data)
+                possible = legal | ~legal.any(1, keepdims=True)
+                # An action that may be masked may give way to any other, so it earns no credit.
+                actions = np.where(legal[np.arange(len(actions)), actions], actions, -1)
+            self._lower_optimistic(possible)
+            self._raise_pessimistic(actions)
         gap = self.optimistic - self.pessimistic
         if gap.min() < -_ACCURACY * self.span:
             raise InputError(
@@ -129,22 +138,33 @@ class Certificate(Tracker):
                     f"of {low:g} to {high:g}."
                 )
 
-    def _lower_optimistic(self) -> None:
+    def _seen_legal(self, data: Dataset) -> np.ndarray:
+        """[S, A]; all False in a state that has shown no mask."""
+        shares = MaskTable.count(self.problem, data.all()).of_pairs().numpy(force=True)
+        if (varied := (shares % 1).any(1)).any():
+            raise InputError(
+                f"The data contradicts the certificate's assumptions: state {varied.argmax()} has "
+                "shown different action masks, so the observations are not Markov states."
+            )
+        return shares > 0
+
+    def _lower_optimistic(self, possible: np.ndarray) -> None:
         """Only r + γV* needs a bound, and it is fixed in advance, so no bound pays for S."""
         problem, top = self.problem, self.highest
         cell, reward, samples = self._rewards_of(np.arange(len(self._tally.keys)))
         successor, slack = self._tally.successor[cell], samples.fixed_slack(self._pair_risk)
         # A state with an untried action keeps the highest value.
-        states, first, tried = np.unique(
-            samples.groups // problem.actions.count, return_index=True, return_counts=True
-        )
-        untried = np.where(tried < problem.actions.count, top, -np.inf)
+        states, first = np.unique(samples.groups // problem.actions.count, return_index=True)
+        counted = possible.ravel()[samples.groups]
+        tried = np.add.reduceat(counted, first, dtype=int)
+        untried = np.where(tried < possible[states].sum(1), top, -np.inf)
         values = np.append(self.optimistic, 0.0)
         for choose in self._sweeps(values):
             returns = reward + problem.gamma * values[successor]
             if choose:
                 offsets = samples.best_offsets(returns, top, self.span, slack)
-            best = np.maximum.reduceat(samples.mean_high(returns, top, offsets, slack), first)
+            high = np.where(counted, samples.mean_high(returns, top, offsets, slack), -np.inf)
+            best = np.maximum.reduceat(high, first)
             values[states] = np.minimum(values[states], np.maximum(best, untried))
         self.optimistic = values[:-1]
 

@@ -13,6 +13,7 @@ from mbrl_il.core import Model, Outcomes, Policy, Value
 from mbrl_il.data import Dataset, Transitions
 from mbrl_il.errors import InputError
 from mbrl_il.intervals import MIN_SAMPLES, Estimate, sample_mean, span_of
+from mbrl_il.masking.policy import MaskedPolicy
 from mbrl_il.metrics import Row, finite
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, derive_rng, draw_seed
@@ -286,6 +287,8 @@ def estimate_performance_difference(
     def act(rows: Tensor) -> Tensor:
         return policy.act(rows, None if deterministic else rng)
 
+    if isinstance(masked := policy, MaskedPolicy):
+        system.instead = lambda obs, wished, mask, _: masked.act(obs, mask=mask)
     for _ in range(episodes):
         system.reset(draw_seed(rng))
         while system.obs is not None:

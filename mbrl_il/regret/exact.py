@@ -1,15 +1,20 @@
 """Theorem C.1 where the true MDP is known: one round's chain of bounds, and its tracker."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mbrl_il.core import Model, Policy
 from mbrl_il.data import Cursor, Dataset
 from mbrl_il.errors import InputError
 from mbrl_il.intervals import span_of
+from mbrl_il.masking.policy import MaskedPolicy
+from mbrl_il.masking.rounds import explorer_of, wishing
+from mbrl_il.masks import joint
 from mbrl_il.metrics import Row, finite, labelled
 from mbrl_il.models.learned_table import FullTable
 from mbrl_il.models.table import CountTable
@@ -201,17 +206,22 @@ class ExactTracker(Tracker):
 
     Args:
         real: The true MDP, numbered as `Codec.index` numbers the problem's states and actions.
+        masks: The action mask of every state, if the env has any. J* is then the best legal return.
     """
 
-    transient = ("_real", "_counts", "_cursor", "_tabulated", "_optimal_occupancy", "_return_range")
+    transient = (
+        *("_real", "_masks", "_counts", "_cursor", "_tabulated"),
+        *("_optimal_occupancy", "_return_range"),
+    )
 
-    def __init__(self, problem: Problem, real: FiniteMDP) -> None:
+    def __init__(self, problem: Problem, real: FiniteMDP, *, masks: Tensor | None = None) -> None:
         expected = problem.observations.count, problem.actions.count, problem.gamma
         if (real.states, real.actions, real.gamma) != expected:
             raise InputError(
                 f"{real} does not match the problem's states, actions and γ {expected}."
             )
-        self.problem, self._real = problem, real
+        self.problem, self._masks = problem, masks
+        self._real = self._legal_part(real)
         self.rounds = 0
         self.sums = np.zeros(3 + len(LOSSES))  # regret, planner term, e_r, then each loss
         self.maxima = np.zeros(3)  # c, the factor that it implies, and C
@@ -223,11 +233,13 @@ class ExactTracker(Tracker):
 
     @torch.no_grad()
     def observe(self, round: Round, data: Dataset, rng: Rng) -> Row:
-        exploratory, share = exploratory_distribution(round, self._real, self.problem)
+        self._check_masks(round)
+        sent = self._sent(round)
+        exploratory, share = exploratory_distribution(round, self._real, self.problem, sent)
         chain = regret_chain(
             self._real,
             self._table(round.played_model),
-            _action_probabilities(round.played_plan.policy, self.problem),
+            _action_probabilities(round.played_plan.policy, self.problem, sent),
             exploratory,
             share=share,
             known_rewards=self.problem.reward is not None,
@@ -245,6 +257,46 @@ class ExactTracker(Tracker):
         # An optimal policy's regret should read 0, not -1e-16.
         noise = _ROUNDING * self._return_range
         return row | {k: 0.0 for k, x in row.items() if isinstance(x, float) and abs(x) < noise}
+
+    def _check_masks(self, round: Round) -> None:
+        seen, known = round.batch.action_mask, self._masks
+        if seen is None:
+            agree = known is None or round.exploration is None  # logs need not hold masks
+        else:
+            told = (
+                True if known is None else known[self.problem.observations.index(round.batch.obs)]
+            )
+            agree = bool(((seen == told).all(1) | ~seen.any(1)).all())
+        if not agree:
+            raise InputError(
+                "Exact regret needs the action mask of every state. Give the env action_mask(obs), "
+                "which agrees with its info. For estimates, set metadata['exact_table'] to False."
+            )
+
+    def _sent(self, round: Round) -> Callable[[Policy], Tensor] | None:
+        """From a policy of the round to the probabilities [S, A] that the true masks leave it."""
+        if (masks := self._masks) is None:
+            return None
+        acting = MaskedPolicy.of(self.problem, round.played_plan, round.played_model)
+        states = self.problem.observations.all_rows()
+        return lambda policy: acting.redrawn(wishing(policy), states, masks)
+
+    def _chosen(self, round: Round) -> np.ndarray:
+        if self._masks is None:
+            return chosen_actions(round.plan.policy, self.problem)
+        policy = MaskedPolicy.of(self.problem, round.plan, round.model)
+        chosen = policy.act(self.problem.observations.all_rows(), mask=self._masks)
+        return self.problem.actions.index(chosen).numpy(force=True)
+
+    def _legal_part(self, mdp: FiniteMDP) -> FiniteMDP:
+        """`mdp`, in which a masked action is a copy of a legal one, so that no value uses it."""
+        return mdp if self._masks is None else mdp.with_actions(self._twins())
+
+    def _twins(self) -> np.ndarray:
+        """[S, A]: each action if it is legal, and otherwise the first that is."""
+        assert self._masks is not None
+        legal = joint(self._masks, self.problem.actions).numpy(force=True)
+        return np.where(legal, np.arange(legal.shape[1]), legal.argmax(1)[:, None])
 
     def _theorem(self, chain: Chain, newest: Model) -> Row:
         self.rounds += 1
@@ -300,7 +352,7 @@ class ExactTracker(Tracker):
         What each change gains is that part's fault. Only more or other data can gain the rest.
         """
         real, model, problem = self._real, self._table(round.model), self.problem
-        policy = chosen_actions(round.plan.policy, problem)
+        policy = self._chosen(round)
         values, visits = model.values(policy), real.horizon * real.occupancy(policy)
         achieved, imagined = float((visits * real.rewards).sum()), float(real.start @ values)
         reward_gap = float((visits * (real.rewards - model.rewards)).sum())
@@ -312,7 +364,7 @@ class ExactTracker(Tracker):
         first = self._cursor.advance(data)
         self._counts = (self._counts if first else CountTable(problem)).added(data.all()[first:])
         if not _same_counts(round.model, self._counts):
-            counts = FiniteMDP.from_model(self._counts, problem)
+            counts = self._legal_part(FiniteMDP.from_model(self._counts, problem))
             counted = real.expected_return(counts.optimal_policy())
 
         optimal = self._optimal_return
@@ -337,12 +389,15 @@ class ExactTracker(Tracker):
     def _table(self, model: Model) -> FiniteMDP:
         """One round's learned model is the next round's played one, so it is tabulated once."""
         if self._tabulated is None or self._tabulated[0] is not model:
-            self._tabulated = model, FiniteMDP.from_model(model, self.problem)
+            self._tabulated = model, self._legal_part(FiniteMDP.from_model(model, self.problem))
         return self._tabulated[1]
 
     @cached_property
     def _optimal_occupancy(self) -> np.ndarray:
-        return self._real.occupancy(self._real.optimal_policy())
+        policy = self._real.optimal_policy()
+        if self._masks is not None:  # ν never covers a masked copy
+            policy = self._twins()[np.arange(len(policy)), policy]
+        return self._real.occupancy(policy)
 
     @property
     def _optimal_return(self) -> float:
@@ -365,9 +420,12 @@ def _same_counts(model: Model, counts: CountTable) -> bool:
 
 
 def exploratory_distribution(
-    round: Round, real: FiniteMDP, problem: Problem
+    round: Round, real: FiniteMDP, problem: Problem, sent: Callable[[Policy], Tensor] | None = None
 ) -> tuple[np.ndarray | None, float]:
-    """ν [S, A], which is None if nothing was exploratory, and its share of the samples."""
+    """ν [S, A], which is None if nothing was exploratory, and its share of the samples.
+
+    `sent` gives the action probabilities that masks leave a policy.
+    """
     exploration, batch = round.exploration, round.batch
     if exploration is not None and exploration.share == 0:
         return None, 0.0
@@ -378,17 +436,23 @@ def exploratory_distribution(
     if exploration.policy is None:
         assert exploration.pairs is not None
         weights = exploration.pairs.double().numpy(force=True)
+        if sent:
+            table = _action_probabilities(explorer_of(exploration, problem), problem, sent)
+            weights = weights.sum(1, keepdims=True) * table
     elif exploration.episode_limit is None:
-        weights = real.occupancy(_action_probabilities(exploration.policy, problem))
+        weights = real.occupancy(_action_probabilities(exploration.policy, problem, sent))
     else:
-        table = _action_probabilities(exploration.policy, problem)
+        table = _action_probabilities(exploration.policy, problem, sent)
         weights = episode_visits(real, table, exploration.episode_limit)
     return weights / weights.sum(), exploration.share
 
 
-def _action_probabilities(policy: Policy, problem: Problem) -> np.ndarray:
+def _action_probabilities(
+    policy: Policy, problem: Problem, sent: Callable[[Policy], Tensor] | None = None
+) -> np.ndarray:
     """[S, A]."""
-    table = policy.probabilities(problem.observations.all_rows(), problem.actions).double()
+    states = problem.observations.all_rows()
+    table = (sent(policy) if sent else policy.probabilities(states, problem.actions)).double()
     return (table / table.sum(1, keepdim=True)).numpy(force=True)
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from mbrl_il.advantage import observed_return, outcome_returns
 from mbrl_il.core import Model, Plan, Value
 from mbrl_il.data import Cursor, Dataset, Transitions
+from mbrl_il.masking.learning import MaskTable
+from mbrl_il.masking.rounds import imagined
 from mbrl_il.metrics import Row, finite
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, integers
@@ -67,7 +69,8 @@ class Symptoms(Tracker):
         self.novelty += _SMOOTHING * (self._novelty(round, rng) - self.novelty)
         self.untried, self.measured_at = self._untried(data), size
         if size >= self.planner_due or self.shortfall > _SERIOUS:
-            self.shortfall = self._planner_shortfall(round.model, round.plan, rows, rng)
+            model = imagined(round.plan.policy, round.model, data)  # no masked action may win
+            self.shortfall = self._planner_shortfall(model, round.plan, rows, rng)
             self.planner_due = 2 * size
 
     def _model_misfit(self, round: Round, rows: Transitions, rng: Rng) -> float:
@@ -186,7 +189,7 @@ class Symptoms(Tracker):
         return self.lowest_reward == self.highest_reward and (high == 0 or not self.ended)
 
     def _untried(self, data: Dataset) -> float:
-        """The share of actions never tried, in the states reached so far."""
+        """The share of legal actions never tried, in the states reached so far."""
         if not self._solvable:
             return 0.0
         if not (first := self._cursor.advance(data)):
@@ -195,6 +198,11 @@ class Symptoms(Tracker):
         reached = problem.observations.index(torch.cat([new.obs, new.next_obs[~new.terminated]]))
         self._reached.update(reached.unique().tolist())
         self._tried.update(problem.pair_index(new.obs, new.action).unique().tolist())
+        if data.masked:
+            shares = MaskTable.count(problem, data.all()).of_pairs()
+            legal = (shares > 0) | ~shares.any(1, keepdim=True)
+            tried = legal.flatten()[list(self._tried)].sum()
+            return 1 - float(tried / legal[list(self._reached)].sum())
         return 1 - len(self._tried) / (len(self._reached) * problem.actions.count)
 
 

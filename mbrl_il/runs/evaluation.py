@@ -18,6 +18,7 @@ from mbrl_il.data import Dataset
 from mbrl_il.errors import EnvError, InputError
 from mbrl_il.files import writing
 from mbrl_il.intervals import episode_mean
+from mbrl_il.masks import stack_masks
 from mbrl_il.metrics import finite
 from mbrl_il.outliers import episode_returns
 from mbrl_il.problem import Problem
@@ -128,7 +129,8 @@ class Evaluator:
         before = dict(self.last["actions"])
         if not before:
             return {}
-        act.memory = {state: [one] for state, one in zip(before, act(list(before)), strict=True)}
+        states, masks = zip(*map(_state_and_mask, before), strict=True)
+        act.memory = {key: [one] for key, one in zip(before, act(states, masks), strict=True)}
         changed = {state for state in before if act.memory[state][0].tolist() != before[state]}
         if changed and not self.copy:
             return {}  # keeping only some would bias the mean, if the env ignores its seed
@@ -151,7 +153,7 @@ class Evaluator:
             act.begin(len(group))
             returns = self._play_together(act.remembered if remember else act, group)
             for number, total, system in zip(group, returns, self.systems, strict=False):
-                played[number] = (total, system.episode_step, sorted(act.visited))
+                played[number] = (total, system.episode_step, sorted(act.visited, key=str))
                 rows += [system.take()] if self.screens else []
         if rows:
             seen = self.seen.all()[-_MOST_SEEN:] if self.seen else None
@@ -166,7 +168,8 @@ class Evaluator:
                 system.reset(FIRST_SEED + number)
             live = list(enumerate(systems))
             while live := [(i, system) for i, system in live if system.obs is not None]:
-                actions = act([system.shown for _, system in live], [i for i, _ in live])
+                shown, masks = [s.shown for _, s in live], [s.legal_flags() for _, s in live]
+                actions = act(shown, masks, [i for i, _ in live])
                 for (i, system), action in zip(live, actions, strict=True):
                     returns[i] += system.send(action)
         except EnvError as error:
@@ -179,31 +182,45 @@ class _Actor:
 
     def __init__(self, agent: Agent) -> None:
         self.agent, self.problem, self.view = agent, agent.problem, agent.view
-        self.memory: dict[int, Sequence] = {}
-        self.visited: set[int] = set()
+        self.memory: dict[int | str, Sequence] = {}  # by `_key`
+        self.visited: set[int | str] = set()
 
     def begin(self, episodes: int) -> None:
         self._carried = torch.zeros(episodes, self.view.carried_width, device=self.problem.device)
 
-    def __call__(self, observations: list, episodes: Sequence[int] = ()) -> np.ndarray:
+    def __call__(
+        self, observations: Sequence, masks: Sequence, episodes: Sequence[int] = ()
+    ) -> np.ndarray:
         rows = np.array([self.problem.observations.encode(obs) for obs in observations])
         if not np.isfinite(rows).all():
             raise EnvError("In evaluation, the env returned NaN or infinity in an observation.")
         obs = torch.from_numpy(rows).to(self.problem.device)
+        mask = stack_masks(masks, self.problem.actions)
         if self.view.window:
-            chosen, self._carried[episodes] = self.agent.step(obs, self._carried[episodes])
+            carried = self._carried[episodes]
+            chosen, self._carried[episodes] = self.agent.step(obs, carried, mask=mask)
         else:
-            chosen, _ = self.agent.step(obs, None)
+            chosen, _ = self.agent.step(obs, None, mask=mask)
         actions = chosen.numpy(force=True)
         if not np.isfinite(actions).all():
             raise InputError("The policy chose NaN or infinity, which was not sent to the env.")
         return self.problem.actions.decode(actions)
 
-    def remembered(self, observations: list, episodes: Sequence[int]) -> Sequence:
-        self.visited.add(state := int(observations[0]))
-        if state not in self.memory:
-            self.memory[state] = list(self(observations))
-        return self.memory[state]
+    def remembered(self, observations: list, masks: list, episodes: Sequence[int]) -> Sequence:
+        self.visited.add(key := _key(int(observations[0]), masks[0]))
+        if key not in self.memory:
+            self.memory[key] = list(self(observations, masks))
+        return self.memory[key]
+
+
+def _key(state: int, mask: np.ndarray | None) -> int | str:
+    """All that decides an action, in a form that a checkpoint can hold."""
+    return state if mask is None else f"{state} {mask.tobytes().hex()}"
+
+
+def _state_and_mask(key: int | str) -> tuple[int, np.ndarray | None]:
+    state, _, mask = str(key).partition(" ")
+    return int(state), np.frombuffer(bytes.fromhex(mask), bool) if mask else None
 
 
 def _undecided(played: list[tuple[float, int]], best: float) -> bool:

@@ -6,6 +6,7 @@ from mbrl_il.config.wiring import build_components
 from mbrl_il.data import Dataset, Transitions
 from mbrl_il.errors import InputError
 from mbrl_il.identification.perception import Perception
+from mbrl_il.masking.learning import MaskLearner
 from mbrl_il.policies import ExternalPolicy
 from mbrl_il.runs.rehearsal import share_state
 from mbrl_il.storage.capture import Anchors
@@ -38,10 +39,10 @@ class Parts:
 
             self._head_start = HeadStart(settings, view, system.env, self.components, logs)
         self.collector, self.learner, self.planner, self.trackers = self.components.values()
-        self.collector.system = system
+        self.collector.system, self.masks = system, MaskLearner(problem)
         outside = {"problem": problem, "system": system, "env": system.env, "data": data}
         outside |= {"observations": problem.observations, "actions": problem.actions}
-        self.anchors = Anchors(self.components, outside)
+        self.anchors = Anchors(self.components | {"masks": self.masks}, outside)
 
     def restrict(self, perception: Perception) -> None:
         """Rule out what these components cannot work with."""
@@ -87,7 +88,9 @@ class Parts:
             if share_state(parts.components, self.components):
                 raise UnfitError("a component was given already built. Give its class instead.")
             parts.start_ahead()
-            trainer = Trainer(view.problem, parts.learner, parts.planner, Dataset(), seed, view)
+            trainer = Trainer(
+                view.problem, parts.learner, parts.planner, Dataset(), seed, view, parts.masks
+            )
             for index in range(self.data.rounds):
                 trainer.learn(self.data.batch(index))
         except UnfitError:

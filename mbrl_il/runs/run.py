@@ -21,6 +21,7 @@ from mbrl_il.data import Dataset, Transitions
 from mbrl_il.defaults import round_schedule
 from mbrl_il.errors import InputError, StorageError
 from mbrl_il.identification.perception import Perception
+from mbrl_il.masking.rounds import obeying
 from mbrl_il.metrics import Row
 from mbrl_il.process import computing
 from mbrl_il.randomness import derive_rng
@@ -257,6 +258,7 @@ class Run:
                 round_steps=self._round_steps,
                 seed=history.seed(settings.seed),
                 backlog=history.backlog(len(self.data), self._round_steps, self.learner.one_shot),
+                masks=self._parts.masks,
             ):
                 yield round
                 if view is not self._parts.view:
@@ -363,7 +365,8 @@ class Run:
         tell(f"The run took {self.system.steps} real steps. Its data is kept {kept}.")
 
     def _latest_agent(self) -> Agent:
-        return self._agent(self.planner.plan(), self.learner.model())
+        plan, model = self.planner.plan(), self.learner.model()
+        return self._agent(obeying(plan, model, self._parts.masks.masks(self.data)), model)
 
     def _agent(self, plan: Plan, model: Model) -> Agent:
         if not isinstance(plan, Plan) or not isinstance(model, Model):

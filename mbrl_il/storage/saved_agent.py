@@ -15,6 +15,7 @@ from mbrl_il.config.text import import_components, read_config
 from mbrl_il.core import Policy
 from mbrl_il.defaults import short_name
 from mbrl_il.errors import InputError, StorageError
+from mbrl_il.masking.rounds import wishing
 from mbrl_il.metrics import read_rows, steps_in
 from mbrl_il.policies import TablePolicy
 from mbrl_il.storage import format1
@@ -112,7 +113,7 @@ def restoring(
 def _as_table(agent: Agent) -> Policy | None:
     """A user's policy on a finite problem, in a form that loads without the user's code."""
     problem, policy = agent.view.problem, agent.policy
-    if type(policy).__module__.startswith("mbrl_il."):
+    if type(wishing(policy)).__module__.startswith("mbrl_il."):
         return None
     if not 0 < problem.pairs <= _MOST_TABULATED_PAIRS:
         return None

@@ -58,6 +58,15 @@ KINDS: dict[str, tuple[str, str]] = {
     "given-models": ("models.mixture:_Shared", "given"),
     "stepped-env": ("simulators.mixture:_SteppedEnv", "problem stepper"),
     "env-model": ("simulators.env_model:EnvModel", "problem"),
+    # Action masks
+    "masked-policy": ("masking.policy:MaskedPolicy", "policy masks ranking greedy"),
+    "masked-model": ("masking.model:MaskedModel", "model masks ranking cost"),
+    "table-ranking": ("masking.ranking:TableRanking", "problem ranks"),
+    "lookahead": ("masking.ranking:Lookahead", "problem model value"),
+    "learned-masks": ("masking.learning:LearnedMasks", "problem table network"),
+    "mask-table": ("masking.learning:MaskTable", "problem shares"),
+    "mask-network": ("masking.learning:MaskNetwork", "inputs network gain"),
+    "mask-learner": ("masking.learning:MaskLearner", "network optimiser"),
     # Losses
     "weighted-sum": ("losses:WeightedSum", "terms"),
     "advantage-surrogate": ("losses:AdvantageSurrogate", "terms"),

@@ -4,6 +4,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -13,10 +14,13 @@ from torch import Tensor
 
 from mbrl_il.data import Transitions
 from mbrl_il.errors import EnvError, InputError
+from mbrl_il.masks import any_legal, offers_choice
 from mbrl_il.problem import Problem
 from mbrl_il.process import as_user
+from mbrl_il.randomness import derive_rng
 from mbrl_il.states import is_bare, layers
 from mbrl_il.systems.making import make_env
+from mbrl_il.systems.masking import MaskReader
 from mbrl_il.systems.signals import uninterrupted
 from mbrl_il.view import View
 
@@ -50,6 +54,9 @@ class System:
     Attributes:
         obs: The state that `view` makes, as a row [1, width]; None between episodes.
         shown: The observation as the env gave it. The rows that are kept are plain too.
+        mask: The flags of the legal actions now, or None if the env shows none.
+        instead: Chooses for a masked action, which is never sent. It takes the arguments of
+            `substitute`. By default any legal action is sent.
         keeps: Whether steps become rows. Without that, only `shown` is kept up, which is faster.
         recorder: Receives rows in the layout of `Transitions.to_matrix` as soon as they exist.
         before_reset: Is called with each reset's seed, while no episode is open.
@@ -63,7 +70,7 @@ class System:
         budget: float = math.inf,
         limit: int | None = None,
         keeps: bool = True,
-        recorder: Callable[[np.ndarray], None] | None = None,
+        recorder: Callable[..., None] | None = None,
     ) -> None:
         self.env, self.problem, self.budget, self.keeps = env, problem.plain, budget, keeps
         self.view = View(problem)
@@ -75,6 +82,10 @@ class System:
         self.before_reset: Callable[[int], None] = lambda seed: None
         self._obs_row = np.empty(0)
         self._rows: list[np.ndarray] = []
+        self.mask: np.ndarray | None = None
+        self.instead: Callable[[Tensor, Tensor, Tensor, bool], Tensor] | None = None
+        self.mask_reader = MaskReader(env, problem.actions, self._caller)
+        self._masks: dict[int, np.ndarray] = {}  # of the entries of `_rows` that have any
         codec = self.problem.observations
         self._discrete_ranges = [
             (column, float(codec.low[column]), float(codec.high[column]))
@@ -84,11 +95,18 @@ class System:
     def reset(self, seed: int) -> Tensor:
         """Start an episode, and return its first observation."""
         self.before_reset(seed)
-        obs, _ = self._call("reset", 2, seed=seed)
-        return self.place(obs, step=0)
+        obs, info = self._call("reset", 2, seed=seed)
+        self._read_mask(self.mask_reader.after_reset, obs, info)
+        return self._begin(obs, 0)
 
-    def place(self, obs: Any, step: int = -1) -> Tensor:
-        """Note that the env's state was set, and now shows `obs`."""
+    def place(self, obs: Any, step: int = -1, *, mask: np.ndarray | None = None) -> Tensor:
+        """Note that the env's state was set, and now shows `obs`. Without `mask`, it is asked."""
+        self.mask = mask
+        if mask is None:
+            self._read_mask(self.mask_reader.after_setting, obs)
+        return self._begin(obs, step)
+
+    def _begin(self, obs: Any, step: int) -> Tensor:
         self.obs = self.view.begin(self._observe(obs, step))
         return self.obs
 
@@ -110,12 +128,49 @@ class System:
         if self.obs is None:
             raise InputError("The collector stepped between episodes: call system.reset first.")
         self._spend(1)
+        if self.mask is not None or self.mask_reader.last:
+            action = self._legal(action, exploratory)
         with uninterrupted:  # or an action would be sent, and its step neither kept nor counted
             return self._send(action, exploratory, limit)
 
+    def substitute(self, obs: Tensor, wished: Tensor, mask: Tensor, exploratory: bool) -> Tensor:
+        """`wished`, with a legal action in each row where `mask` forbids it."""
+        if self.instead:
+            return self.instead(obs, wished, mask, exploratory)
+        rng = derive_rng(self.steps, device=self.problem.device)
+        return any_legal(wished, mask, self.problem.actions, rng) if mask.any() else wished
+
+    def legal_flags(self) -> np.ndarray | None:
+        """`mask`, once it is known to leave an action."""
+        if self.mask is not None and not offers_choice(self.mask, self.problem.actions):
+            raise self._fault(
+                f"masked every action for the observation {self.shown}, where the episode goes "
+                "on. End the episode there, or leave one action legal"
+            )
+        return self.mask
+
+    def _legal(self, action: Any, exploratory: bool) -> Any:
+        actions, mask = self.problem.actions, self.mask
+        wished = actions.encode(action)
+        if mask is not None and self.mask_reader.allows(mask, wished):
+            return action
+        if self.legal_flags() is None:  # only this reset gave none, so the learned one applies
+            mask = np.zeros(sum(actions.sizes), bool)
+        assert self.obs is not None and mask is not None
+        rows = (torch.from_numpy(row[None]).to(self.obs.device) for row in (wished, mask))
+        chosen = self.substitute(self.obs, next(rows), next(rows), exploratory)
+        return actions.decode(chosen[0].numpy(force=True))
+
+    def _read_mask(self, read: Callable[..., np.ndarray | None], *shown: Any) -> None:
+        try:
+            self.mask = read(*shown)
+        except InputError as error:
+            self.obs = None  # no step may follow
+            raise self._fault(f"gave no usable action mask. {str(error).rstrip('.')}") from error
+
     def _send(self, action: Any, exploratory: bool, limit: float) -> float:
         sent = np.array(action, np.float32).reshape(-1) if self.keeps else None
-        obs, reward, terminated, truncated, _ = self._call("step", 5, action)
+        obs, reward, terminated, truncated, info = self._call("step", 5, action)
         self.steps += 1
         reward, before, step = self._reward(reward), self._obs_row, self.episode_step
         truncated = not terminated and (truncated or step + 1 >= min(self.episode_limit, limit))
@@ -127,16 +182,19 @@ class System:
                 self.obs = self.view.advance(state, state.new_tensor(sent[None]), self.obs)
             scalars = (reward, bool(terminated), 1, bool(truncated), step, exploratory)
             row = np.concatenate([before, sent, self._obs_row, scalars], dtype=np.float32)
-            self._keep(row[None])
+            self._keep(row[None], None if self.mask is None else self.mask[None])
         if terminated or truncated:
-            self.obs = None
+            self.obs = self.mask = None
+        else:
+            self._read_mask(self.mask_reader.after_step, obs, info)
         return reward
 
     def record(self, batch: Transitions) -> None:
         """Count and keep steps that a generative model took in one batch."""
         self._spend(len(batch))
         self.steps += len(batch)
-        self._keep(batch.to_matrix().numpy(force=True))
+        masks = None if batch.action_mask is None else batch.action_mask.numpy(force=True)
+        self._keep(batch.to_matrix().numpy(force=True), masks)
 
     @property
     def untaken(self) -> bool:
@@ -144,9 +202,15 @@ class System:
 
     def take(self) -> Transitions:
         """The steps since the last call."""
-        matrix, self._rows = torch.from_numpy(np.concatenate(self._rows)), []
-        problem = self.problem
-        return Transitions.from_matrix(matrix.to(problem.device), problem.observations.width)
+        rows, masks, self._rows, self._masks = self._rows, self._masks, [], {}
+        problem, matrix = self.problem, torch.from_numpy(np.concatenate(rows))
+        batch = Transitions.from_matrix(matrix.to(problem.device), problem.observations.width)
+        if not masks:
+            return batch
+        width = sum(problem.actions.sizes)
+        parts = [masks.get(i, np.zeros((len(part), width), bool)) for i, part in enumerate(rows)]
+        flags = torch.from_numpy(np.concatenate(parts)).to(problem.device)
+        return replace(batch, action_mask=flags)
 
     def _observe(self, obs: Any, step: int) -> Tensor:
         self.shown, self._obs_row, self.episode_step = obs, self._encode(obs), step
@@ -156,10 +220,13 @@ class System:
         if self.steps + n > self.budget:
             raise InputError(f"The collector asked for more than the {self.budget} steps allowed.")
 
-    def _keep(self, rows: np.ndarray) -> None:
+    def _keep(self, rows: np.ndarray, masks: np.ndarray | None) -> None:
+        fields = {}
+        if masks is not None:
+            self._masks[len(self._rows)] = fields["action_mask"] = masks
         self._rows.append(rows)
         if self.recorder:
-            self.recorder(rows)
+            self.recorder(rows, **fields)
 
     def _call(self, method: str, results: int, *args: Any, **kwargs: Any) -> tuple:
         try:

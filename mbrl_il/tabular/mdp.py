@@ -105,6 +105,16 @@ class FiniteMDP:
         env = TableEnv(self.outcomes, self.start)
         return gym.wrappers.TimeLimit(env, max_episode_steps) if max_episode_steps else env
 
+    def with_actions(self, actions: np.ndarray) -> "FiniteMDP":
+        """The MDP in which action a in state s does what `actions[s, a]` does in this one."""
+        table, pairs = self.outcomes, actions + self.actions * np.arange(self.states)[:, None]
+        first, sizes = table.offsets[pairs.ravel()], np.diff(table.offsets)[pairs.ravel()]
+        offsets = np.concatenate([[0], sizes.cumsum()])
+        entries = np.repeat(first - offsets[:-1], sizes) + np.arange(offsets[-1])
+        columns = table.prob, table.next_state, table.reward, table.terminated
+        copied = OutcomeTable(self.states, self.actions, offsets, *(c[entries] for c in columns))
+        return self.__new__(type(self))._adopt(copied, self.gamma, self.start)
+
     def __repr__(self) -> str:
         return f"FiniteMDP(states={self.states}, actions={self.actions}, gamma={self.gamma})"
 

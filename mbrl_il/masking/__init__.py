@@ -1,0 +1,1 @@
+"""Obeys action masks from outside the components, by wrapping their models and policies."""

@@ -74,6 +74,12 @@ class Window:
         )
         return spaces.Box(np.r_[low, past.low], np.r_[high, past.high])
 
+    def places(self, steps: int) -> tuple[list[int], list[int]]:
+        """The columns of a state that hold its last `steps` changes, and as many actions."""
+        first, second = self._parts[0], self._parts[0] + self._parts[1]
+        changes, actions = steps * len(self._held), steps * self.actions.feature_width
+        return list(range(first, first + changes)), list(range(second, second + actions))
+
     def begin(self, obs: Tensor) -> Tensor:
         """The state at an episode's start."""
         return functional.pad(obs, (0, self.width - self.observations.width))

@@ -11,6 +11,8 @@ from mbrl_il.config.settings import SLOTS, UNWRITTEN, Settings
 from mbrl_il.errors import InputError
 from mbrl_il.imports import import_path, path_of
 
+_NAMED = (*SLOTS, "env", "simulator", "reward", "terminated", "baseline", "limits")
+
 
 def parse(text: str, source: str) -> Any:
     """A YAML or JSON value. `source` names it in an error."""
@@ -37,7 +39,7 @@ def override(config: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     if not rest:
         return config | {name: value}
     inner = config.get(name)
-    if name not in SLOTS:
+    if name not in (*SLOTS, "baseline"):
         return config | {name: override(inner if isinstance(inner, dict) else {}, rest, value)}
     spec = inner if isinstance(inner, dict) else {} if inner is None else {"class_path": inner}
     if not rest.startswith(("init_args", "class_path")):
@@ -59,7 +61,7 @@ def as_config(settings: Settings) -> dict[str, Any]:
 
 def written(name: str, value: Any) -> Any:
     with suppress(TypeError):
-        plain = _plain(value, named=name in (*SLOTS, "env", "simulator", "reward", "terminated"))
+        plain = _plain(value, named=name in _NAMED)
         if _fits(plain):
             return plain
     return {UNWRITTEN: getattr(value, "__qualname__", type(value).__qualname__)}

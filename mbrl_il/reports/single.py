@@ -25,6 +25,7 @@ from mbrl_il.reports.page import (
     tag,
 )
 from mbrl_il.reports.record import Record, diagnose
+from mbrl_il.reports.safeguards import describe_safeguards
 from mbrl_il.storage.saved_agent import load
 
 _PHASES = {
@@ -60,6 +61,9 @@ def run_page(run: Record) -> str:
         " · ".join([run.env, *seed, *parts]),
         _summary(run),
         _verdict(run),
+        section(
+            "Baseline and limits", lead=[tag("p", each) for each in describe_safeguards(run.rows)]
+        ),
         _sensors(run),
         section("Return", *_returns(run, plot)),
         section("Regret", *_regret(plot)),

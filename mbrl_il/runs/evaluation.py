@@ -24,6 +24,7 @@ from mbrl_il.outliers import episode_returns
 from mbrl_il.problem import Problem
 from mbrl_il.process import computing
 from mbrl_il.randomness import derive_rng, draw_seed
+from mbrl_il.shielding.limits import Limits
 from mbrl_il.states import is_bare
 from mbrl_il.storage.journal import Journal
 from mbrl_il.storage.saved_agent import load_trusted, stored_config
@@ -67,6 +68,8 @@ class Evaluator:
         self.screens = not copy and not (is_simulator(env) and is_bare(env))
         self.systems = [] if copy else [System(env, problem, limit=limit, keeps=self.screens)]
         self.earlier_steps = 0
+        self.limits: Limits | None = None
+        self._crossings = 0  # steps, since the last score or test began
         # Where states are numbered: the last policy's [state, action] pairs, and its episodes as
         # [number, return, length, states]. Plain lists, so that a checkpoint can hold them.
         self.last: dict[str, list] = {"actions": [], "episodes": []}
@@ -81,7 +84,7 @@ class Evaluator:
 
         With `episodes` None, it plays only those that could change the ranking.
         """
-        act = _Actor(agent)
+        act, self._crossings = _Actor(agent), 0
         known = {} if episodes or agent.view.window else self._unchanged(act)
         count = episodes or _FIRST_EPISODES
         most = episodes or (_MOST_FINITE_EPISODES if self.problem.pairs else _MOST_EPISODES)
@@ -102,12 +105,14 @@ class Evaluator:
             "eval/return_std": float(returns.std()),
             "eval/length": float(lengths.mean()),
             "eval/episodes": count,
+            **({"eval/crossings": self._crossings} if self.limits else {}),
         }
 
     @torch.no_grad()
     def test(self, agent: Agent, episodes: int, first_seed: int) -> dict[str, Any]:
         """The mean return from reset seeds `first_seed` and up, with its 95% interval."""
         numbers = range(first_seed - FIRST_SEED, first_seed - FIRST_SEED + episodes)
+        self._crossings = 0
         played = self._play(_Actor(agent), list(numbers))
         returns, lengths = np.array([episode[:2] for episode in played.values()]).T
         found = episode_mean(returns.tolist())
@@ -118,6 +123,7 @@ class Evaluator:
             "return_std": float(returns.std()),
             "length": float(lengths.mean()),
             "episodes": episodes,
+            **({"crossings": self._crossings} if self.limits else {}),
         }
 
     def close(self) -> None:
@@ -170,11 +176,20 @@ class Evaluator:
             while live := [(i, system) for i, system in live if system.obs is not None]:
                 shown, masks = [s.shown for _, s in live], [s.legal_flags() for _, s in live]
                 actions = act(shown, masks, [i for i, _ in live])
+                before = self._shown(live) if self.limits else None
                 for (i, system), action in zip(live, actions, strict=True):
                     returns[i] += system.send(action)
+                if self.limits and before is not None:
+                    sent = before.new_tensor(self.problem.actions.encode(actions))
+                    crossed = self.limits.crossed(before, sent, self._shown(live))
+                    self._crossings += int(crossed.any(-1).sum())
         except EnvError as error:
             raise EnvError(f"Evaluation stopped. {error}") from error
         return returns
+
+    def _shown(self, live: list[tuple[int, System]]) -> torch.Tensor:
+        rows = [self.problem.observations.encode(system.shown) for _, system in live]
+        return torch.from_numpy(np.array(rows)).to(self.problem.device)
 
 
 class _Actor:
@@ -250,7 +265,9 @@ def evaluate_folder(
     source, kwargs = env or used["env"], (used.get("kwargs") or {}) | (kwargs or {})
     if not isinstance(source, str) or UNWRITTEN in kwargs:
         raise InputError("This run's env was a Python object. Name it with --env.")
-    require_trust(folder, used, trust)
+    limits = config.get("limits")
+    limits = None if isinstance(limits, dict) and UNWRITTEN in limits else limits
+    require_trust(folder, used | {"limits": limits}, trust)
     agent = load_trusted(folder, trust=trust)
     first = fresh_seed(config.get("seed") or 0, agent.round) if seed is None else seed
     kwargs |= {"render_mode": "rgb_array"} if video else {}
@@ -266,6 +283,7 @@ def evaluate_folder(
         episodes = episodes or (_REAL_TEST_EPISODES if held.real else TEST_EPISODES)
         with computing(1):
             evaluator = Evaluator(played, agent.problem, limit, copy=copy, seen=agent.data)
+            evaluator.limits = limits and Limits(agent.problem, limits)
             test = evaluator.test(agent, episodes, first)
         if isinstance(played, Filmed):
             played.finish()

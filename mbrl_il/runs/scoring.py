@@ -18,6 +18,7 @@ from mbrl_il.randomness import derive_rng
 from mbrl_il.regret import Tracker
 from mbrl_il.runs.evaluation import TEST_EPISODES, Evaluator, fresh_seed
 from mbrl_il.runs.history import History
+from mbrl_il.shielding.baseline import BASELINES
 from mbrl_il.trainer import Round
 
 _CERTIFIED = "regret", "optimal_high", "return_low"
@@ -110,6 +111,7 @@ class Scoreboard:
     def __init__(self, evaluator: Evaluator, episodes: int | None, agent: Agent) -> None:
         self.evaluator, self.episodes, self.best = evaluator, episodes, agent
         self.seconds, self.record = 0.0, -math.inf  # the best agent's score in the choosing
+        self.baseline: Agent | None = None  # which any other must beat
         self._waiting: deque[_Entry] = deque()
 
     @property
@@ -121,11 +123,27 @@ class Scoreboard:
         chosen = (row.get("eval/return") for row in rows if row["round"] == self.best.round)
         if (record := next(chosen, self.best.score)) is not None:
             self.record = record
+        if usual := [row["baseline/return"] for row in rows if "baseline/return" in row]:
+            self.record = max(self.record, usual[-1])
 
-    def add(self, round: Round, row: Row, agent: Agent, *, evaluate: bool) -> None:
+    def add(
+        self, round: Round, row: Row, agent: Agent, *, evaluate: bool, baseline: Agent | None = None
+    ) -> None:
         self._waiting.append(_Entry(round, row, agent, evaluate))
+        self.baseline = baseline
         if self.record == -math.inf or self.episodes == 0:
-            self.best = agent
+            if not baseline or row["baseline/beaten"]:
+                self.best = agent
+            elif self.keeps_baseline or not row.get("baseline/gain", 0) > 0:
+                self.best = (
+                    baseline  # an earlier winner stands only while the evidence leans its way
+                )
+        if baseline:
+            row["baseline/kept"] = self.keeps_baseline
+
+    @property
+    def keeps_baseline(self) -> bool:
+        return isinstance(self.best.policy, BASELINES)
 
     def evaluate(self) -> None:
         """Score every round that is due. The later of two equal policies has seen more data."""
@@ -133,6 +151,9 @@ class Scoreboard:
         for entry in self._waiting:
             if entry.due:
                 start = time.perf_counter()
+                if self.baseline and self.record == -math.inf:
+                    self.record = self.evaluator.score(self.baseline, self.episodes)["eval/return"]
+                    self.best, entry.row["baseline/return"] = self.baseline, self.record
                 entry.row |= self.evaluator.score(entry.agent, self.episodes, self.record)
                 entry.row["time/eval_seconds"] = time.perf_counter() - start
                 self.seconds += entry.row["time/eval_seconds"]
@@ -147,6 +168,13 @@ class Scoreboard:
         start, best = time.perf_counter(), self.best
         first = fresh_seed(seed, best.round)
         found = self.evaluator.test(best, self.episodes or TEST_EPISODES, first)
+        if self.baseline:
+            usual = self.evaluator.test(self.baseline, self.episodes or TEST_EPISODES, first)
+            beaten = not self.keeps_baseline and _beats(
+                found, usual, [*best.metrics, *self.rows], best.round
+            )
+            row |= {"baseline/kept": not beaten, "final/baseline_return": usual["return"]}
+            best, found = (best, found) if beaten else (self.baseline, usual)
         row |= {f"final/{name}": number for name, number in found.items()}
         row |= {"final/round": best.round, "eval_steps": self.evaluator.steps}
         row["time/eval_seconds"] += time.perf_counter() - start
@@ -157,6 +185,14 @@ class Scoreboard:
         while self._waiting and (unevaluated or not self._waiting[0].due):
             entry = self._waiting.popleft()
             yield entry.round, entry.row
+
+
+def _beats(found: Row, usual: Row, rows: list[Row], round: int) -> bool:
+    """Whether the agent did better than the baseline on the same starts, and not by luck alone."""
+    foretold = any(row["baseline/beaten"] for row in rows if row["round"] == round)
+    error = math.hypot(found["return_std"], usual["return_std"]) / math.sqrt(found["episodes"])
+    gain = found["return"] - usual["return"]
+    return gain > 0 and (foretold or (found["episodes"] > 1 and gain > 2 * error))
 
 
 def _training_returns(rows: Transitions, fresh: int) -> Row:

@@ -104,6 +104,27 @@ KINDS: dict[str, tuple[str, str]] = {
     "given": ("collectors.episodes:Given", "given"),
     "curious": ("collectors.episodes:Curious", ""),
     "rare-pairs": ("collectors.rare_pairs:RarePairs", "counted visits values"),
+    # The baseline and the limits
+    "surrogate": ("shielding.surrogate:Surrogate", "centre gain fine_gain weight bias network"),
+    "baseline-copy": ("shielding.baseline:BaselineCopy", "problem memory linear middle half ends "
+                      "past ages surrogate"),
+    "baseline-table": ("shielding.baseline:BaselineTable", "observations table"),
+    "pid": ("shielding.pid:PID", "actions windowed width memory_width middle half centre direct "
+            "integral bias anti_windup error"),
+    "anti-windup": ("shielding.pid:AntiWindup", "late freezes tracks low high"),
+    "copier": ("shielding.baseline:Copier", "copy alone rows error copy_error"),
+    "bounds": ("shielding.limits:Bounds", "signs edges"),
+    "learned-excess": ("shielding.limits:LearnedExcess", "copies"),
+    "posterior": ("shielding.posterior:Posterior", "problem width centre frequencies phases noise "
+                  "weights offsets reward_weights reward_offsets spread ceiling"),
+    "look-ahead": ("shielding.shield:LookAhead", "posterior backup excess shocks steps unit kept"),
+    "shield": ("shielding.shield:Shield", "actions backup reach look_ahead"),
+    "shielded-policy": ("shielding.shield:ShieldedPolicy", "policy shield"),
+    "shielded-model": ("shielding.models:ShieldedModel", "model shield margin penalty"),
+    "limited-model": ("shielding.models:LimitedModel", "model width excess room cost"),
+    "limited-planner": ("shielding.planners:LimitedPlanner", "planner excess excess_rows"),
+    "shielded-planner": ("shielding.planners:ShieldedPlanner", "planner excess excess_rows copier "
+                         "shield margin found"),
     # Trackers
     "harmless": ("regret.tracker:Harmless", "tracker failure"),
     "exact-tracker": ("regret.exact:ExactTracker", "rounds sums maxima stride past_sampled "

@@ -5,7 +5,7 @@ import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
@@ -48,6 +48,16 @@ def caller(env: gym.Env) -> Callable[..., Any]:
     return operator.call if is_simulator(env) and is_bare(env) else as_user
 
 
+class Guard(Protocol):
+    """Has the last word on each action, and hears of each step."""
+
+    def choose(self, state: Tensor, wish: Tensor) -> tuple[Tensor, bool]: ...
+
+    def note(self, row: np.ndarray) -> dict[str, np.ndarray]: ...
+
+    def review(self) -> None: ...
+
+
 class System:
     """An env that speaks in rows. It takes no step past `budget`, and cuts episodes at `limit`.
 
@@ -59,6 +69,7 @@ class System:
             `substitute`. By default any legal action is sent.
         keeps: Whether steps become rows. Without that, only `shown` is kept up, which is faster.
         recorder: Receives rows in the layout of `Transitions.to_matrix` as soon as they exist.
+        guard: If set, it chooses what is sent in place of each action.
         before_reset: Is called with each reset's seed, while no episode is open.
     """
 
@@ -79,6 +90,7 @@ class System:
         self.obs: Tensor | None = None
         self.shown: Any = None
         self.recorder = recorder
+        self.guard: Guard | None = None
         self.before_reset: Callable[[int], None] = lambda seed: None
         self._obs_row = np.empty(0)
         self._rows: list[np.ndarray] = []
@@ -128,10 +140,19 @@ class System:
         if self.obs is None:
             raise InputError("The collector stepped between episodes: call system.reset first.")
         self._spend(1)
-        if self.mask is not None or self.mask_reader.last:
+        if masked := self.mask is not None or self.mask_reader.last:
             action = self._legal(action, exploratory)
+        if self.guard:
+            wish = self.obs.new_tensor(self.problem.actions.encode(action)[None])
+            chosen, overruled = self.guard.choose(self.obs, wish)
+            action = self.problem.actions.decode(chosen[0].numpy(force=True))
+            action = self._legal(action, exploratory) if masked else action
+            exploratory |= overruled
         with uninterrupted:  # or an action would be sent, and its step neither kept nor counted
-            return self._send(action, exploratory, limit)
+            reward = self._send(action, exploratory, limit)
+        if self.guard:
+            self.guard.review()
+        return reward
 
     def substitute(self, obs: Tensor, wished: Tensor, mask: Tensor, exploratory: bool) -> Tensor:
         """`wished`, with a legal action in each row where `mask` forbids it."""
@@ -221,7 +242,7 @@ class System:
             raise InputError(f"The collector asked for more than the {self.budget} steps allowed.")
 
     def _keep(self, rows: np.ndarray, masks: np.ndarray | None) -> None:
-        fields = {}
+        fields = self.guard.note(rows) if self.guard else {}
         if masks is not None:
             self._masks[len(self._rows)] = fields["action_mask"] = masks
         self._rows.append(rows)

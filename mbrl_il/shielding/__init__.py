@@ -1,0 +1,1 @@
+"""Starting from the user's controller, and keeping limits while learning."""

@@ -1,0 +1,109 @@
+"""Whether the learned policy is better than the baseline, told without any further real step."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mbrl_il.core import Model, Policy
+from mbrl_il.data import Transitions
+from mbrl_il.intervals import MIN_SAMPLES, Estimate
+from mbrl_il.nn.rollouts import imagine
+from mbrl_il.randomness import Rng
+from mbrl_il.shielding.pid import PID
+from mbrl_il.shielding.posterior import DRAWS, Posterior
+from mbrl_il.shielding.shield import DITHER
+from mbrl_il.spaces import Codec
+
+_STARTS, _SPACING, _STEPS = 16, 100, 500  # a long episode gives a start every `_SPACING` steps
+_DOUBTERS = 0.2  # the share of the posterior's draws that may show no gain
+_TRIFLE = 0.005  # of the range of the returns: a gain that any model could get wrong
+Act = Callable[[Tensor], Tensor]
+
+
+def imagined_gain(
+    posterior: Posterior, model: Model, act: Act, baseline: Policy, rows: Transitions, rng: Rng
+) -> Estimate:
+    """The return of `act` less the baseline's, from real starts and under the same noise.
+
+    The lower end is that of a 95% interval over the starts, in `model`. But the planner exploits
+    that model's errors, so it is no higher than most draws of the posterior, which it never saw.
+    """
+    ages, width = rows.ages(), posterior.width
+    starts = rows.obs[ages % _SPACING == 0][-_STARTS:]
+    ends, cut = bool(rows.terminated.any()), ages[rows.truncated]
+    steps = min(int(cut.max()) + 1 if len(cut) else 3 * int(ages.max() + 1), _STEPS)
+    shocks, (least, most) = posterior.shocks(steps, rng, len(starts)), rows.reward.aminmax()
+    low, high = torch.cat([rows.obs, rows.next_obs]).aminmax(dim=0)
+    leeway = (high - low) / 2 + 1e-4 * high.abs() + 1e-5
+
+    def in_model(act: Act) -> Tensor:
+        rollout = imagine(model, act, starts.repeat(DRAWS, 1), steps, rng.clone_state())
+        return (rollout.reward * rollout.alive()[:-1]).sum(0).view(DRAWS, -1)
+
+    def in_posterior(act: Act) -> Tensor:
+        """Far beyond the data, a step earns the least that any has."""
+        bounds = low - leeway, high + leeway
+        states, actions = posterior.roll_out(act, starts, None, shocks, bounds)
+        known = ((states > bounds[0]) & (states < bounds[1]))[1:, ..., :width].all(-1)
+        reward = posterior.reward(states[:-1], actions).clamp(least, most)
+        reward = reward.where(known, least.clamp(max=0) if ends else least)
+        if ends:
+            step = model.sample(states[:-1].flatten(0, 2), actions.flatten(0, 2), rng.clone_state())
+            reward[1:] *= step.continues.view_as(reward)[:-1].cumprod(0)
+        return reward.sum(0)
+
+    def gains(returns: Callable[[Act], Tensor]) -> Tensor:
+        """[DRAWS, starts]"""
+        usual = returns(baseline.act)
+        if isinstance(baseline, PID):  # not every start is a reset, so take its better form
+            usual = usual.maximum(returns(baseline.player(DRAWS * len(starts))))
+        return (returns(act) - usual).double()
+
+    each = gains(in_model).mean(0)
+    mean = float(each.mean())
+    if len(starts) < 2:
+        return Estimate(mean)
+    low_end = mean - _t(len(starts) - 1) * float(each.std()) / math.sqrt(len(starts))
+    trifle = _TRIFLE * steps * float(max(most - least, most.abs() * ends, least.abs() * ends))
+    if low_end > trifle:
+        low_end = min(float(gains(in_posterior).mean(1).quantile(_DOUBTERS)), low_end)
+    return Estimate(mean, low_end - trifle)
+
+
+def real_gain(rows: Transitions, baseline: Policy, actions: Codec) -> Estimate:
+    """The return of the newest training episodes less that of the baseline's, by Welch's test."""
+    distance = (rows.action - baseline.act(rows.obs)).abs()
+    distance = distance > 0 if actions.finite else distance / (actions.high - actions.low)
+    ended = (rows.terminated | rows.truncated) & (rows.step == rows.ages())
+    ends = ended.nonzero()[:, 0] + 1
+
+    def totals(column: Tensor) -> np.ndarray:
+        summed = torch.cat([column.new_zeros(1), column]).double().cumsum(0)
+        return (summed[ends] - summed[ends - 1 - rows.step[ends - 1]]).numpy(force=True)
+
+    returns, lengths = totals(rows.reward), totals(torch.ones_like(rows.reward))
+    its_own = totals(distance.float().nan_to_num(0).amax(-1)) <= DITHER * lengths
+    recent = ~its_own & (ends > 2 * len(rows) // 3).numpy(force=True)
+    if (on_policy := recent & (totals(rows.exploratory) == 0)).sum() >= MIN_SAMPLES:
+        recent = on_policy
+    new, old = returns[recent], returns[its_own]
+    if min(len(new), len(old)) < 2:
+        return Estimate(math.nan)
+    mean, variances = float(new.mean() - old.mean()), [x.var(ddof=1) / len(x) for x in (new, old)]
+    if min(len(new), len(old)) < MIN_SAMPLES and not all(variances):
+        return Estimate(mean)  # a few equal returns say nothing of their spread
+    total = sum(variances) + 1e-30
+    freedom = total**2 / (
+        sum(v**2 / (len(x) - 1) for v, x in zip(variances, (new, old), strict=True)) + 1e-60
+    )
+    margin = _t(max(freedom, 1)) * math.sqrt(total)
+    return Estimate(mean, mean - margin, mean + margin)
+
+
+def _t(freedom: float) -> float:
+    from scipy.special import stdtrit  # slow to load
+
+    return float(stdtrit(freedom, 0.975))

@@ -1,0 +1,161 @@
+"""Wrappers that give any planner the user's limits, and the baseline to start from."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mbrl_il.core import Metrics, Model, Plan, Planner, Policy
+from mbrl_il.data import Dataset, Transitions
+from mbrl_il.problem import Problem
+from mbrl_il.randomness import Rng, late_integers
+from mbrl_il.shielding.baseline import Controller, Copier
+from mbrl_il.shielding.comparison import imagined_gain, real_gain
+from mbrl_il.shielding.limits import Excess, Limits, usual_room
+from mbrl_il.shielding.models import LimitedModel, ShieldedModel, fit_margin
+from mbrl_il.shielding.posterior import Posterior
+from mbrl_il.shielding.shield import DITHER, LookAhead, Shield, ShieldedPolicy
+from mbrl_il.shielding.surrogate import Surrogate
+
+_POOL = 5000  # the newest rows, which the shield learns from
+_GROWTH, _TRIALS = 2.0, 5  # the reach is this many times what has been tried that many times
+_SHORTEST, _LONGEST = 12, 48  # steps of the look-ahead
+_SETTLED = 0.1  # of the largest change still to come
+
+
+class LimitedPlanner(Planner):
+    """Has `planner` plan in a model in which crossing a limit is the worst that can happen."""
+
+    transient = ("limits",)  # the run's options hold them
+
+    def __init__(self, problem: Problem, planner: Planner, limits: Limits | None) -> None:
+        self.problem, self.planner, self.limits = problem, planner, limits
+        self.excess: Excess | None = None
+        self.excess_rows = 0  # in the data when `excess` was fitted
+
+    def plan(self) -> Plan:
+        return self.planner.plan()
+
+    def update(self, model: Model, data: Dataset, rng: Rng) -> Metrics:
+        self._fit_excess(data, rng)
+        return self.planner.update(self.limited(model, data), data, rng)
+
+    def limited(self, model: Model, data: Dataset) -> Model:
+        if not (self.limits and len(data)):
+            return model
+        rows, excess = self._plain(data.all()[-_POOL:]), self.excess or self.limits.side
+        least, most = map(float, rows.reward.aminmax())
+        cost = max((most - least or 1.0) - least, 0) / (1 - self.problem.gamma)
+        room = usual_room(excess(rows.obs, rows.action, rows.next_obs))
+        return LimitedModel(model, rows.obs.shape[1], excess, room, cost)
+
+    @torch.no_grad()
+    def _fit_excess(self, data: Dataset, rng: Rng) -> None:
+        finite = self.problem.plain.observations.finite
+        if self.limits and not finite and len(data) >= 2 * self.excess_rows:
+            self.excess = self.limits.excess(self._plain(data.all()[-_POOL:]), rng)
+            self.excess_rows = len(data)
+
+    def _plain(self, rows: Transitions) -> Transitions:
+        width = self.problem.plain.observations.width
+        return replace(rows, obs=rows.obs[:, :width], next_obs=rows.next_obs[:, :width])
+
+
+class ShieldedPlanner(LimitedPlanner):
+    """Builds each round's shield, has `planner` plan with it on, and compares with the baseline.
+
+    Attributes:
+        found: Of the last round, for its row.
+    """
+
+    def __init__(
+        self, problem: Problem, planner: Planner, limits: Limits | None, controller: Controller
+    ) -> None:
+        super().__init__(problem, planner, limits)
+        self.copier = Copier(problem, controller)
+        self.shield = Shield(problem.actions, self.copier.copy)
+        self.margin: Surrogate | None = None
+        self.found: Metrics = {}
+
+    @property
+    def better(self) -> bool:
+        """Whether the data shows the policy to be better than the baseline."""
+        return bool(self.found.get("baseline/beaten"))
+
+    def plan(self) -> Plan:
+        plan = self.planner.plan()
+        return Plan(ShieldedPolicy(plan.policy, self.shield), plan.value)
+
+    def update(self, model: Model, data: Dataset, rng: Rng) -> Metrics:
+        rows = data.all()[-_POOL:]
+        self._fit_excess(data, rng)
+        with torch.no_grad():
+            self.copier.update(rows, rng)
+            finite = self.problem.plain.observations.finite
+            posterior = None if finite else Posterior(self.problem, rows, rng)
+            ahead = self._look_ahead(posterior, rows, rng) if posterior and self.limits else None
+            self.shield = Shield(self.problem.actions, self.copier.copy, self._reach(rows), ahead)
+            if ahead:
+                self.margin = fit_margin(self.shield, self._quick(), rows, self.margin, rng)
+        spread = float(rows.reward.max() - rows.reward.min()) or 1.0
+        shielded = ShieldedModel(model, self.shield, self.margin, spread)
+        planned = self.planner.update(shielded, data, rng)
+        self._compare(posterior, shielded, data, rng)
+        return planned
+
+    def _quick(self) -> Policy:
+        """The planner's policy. For one that searches at every step, that which guides it."""
+        policy = self.planner.plan().policy
+        guide = getattr(policy, "guide", None)
+        return guide.policy if isinstance(guide, Plan) else policy
+
+    def _reach(self, rows: Transitions) -> Tensor:
+        """The model knows only actions near those tried, so the reach grows with them."""
+        actions, base = self.problem.actions, self.copier.copy.act(rows.obs)
+        if actions.finite:
+            differ = (rows.action != base)[-100:].any(-1).float().mean()
+            return (2 * _GROWTH * differ).clamp(5 * DITHER, 1).maximum(self._earlier_reach())
+        way = (actions.high.where(rows.action > base, actions.low) - base).abs()
+        shares = (rows.action - base).abs() / way.maximum((actions.high - actions.low) / 2)
+        tried = shares.nan_to_num(0).topk(min(_TRIALS, len(rows)), 0).values[-1]
+        return (_GROWTH * tried).clamp(2 * DITHER, 1).maximum(self._earlier_reach())
+
+    def _earlier_reach(self) -> Tensor:
+        reach = self.shield.reach
+        return self.problem.actions.low.new_zeros(()) if reach is None else reach
+
+    def _look_ahead(self, posterior: Posterior, rows: Transitions, rng: Rng) -> LookAhead:
+        """It looks as far as the baseline needs to come to rest, above all from recent states."""
+        assert self.excess
+        plain, shocks = self._plain(rows), posterior.shocks(_LONGEST, rng)
+        seen = self.excess(plain.obs, plain.action, plain.next_obs)
+        ahead = LookAhead(posterior, self.copier.copy, self.excess, seen, shocks)
+        some = rows[late_integers(len(rows), 64, 2.0, rng)]
+        path = ahead.paths(some.obs, some.action).mean(1) / ahead.unit
+        left = (path - path[-1]).abs().amax(-1).quantile(0.9, dim=1)
+        moving = int((~(left <= _SETTLED * left.max())).sum())
+        ahead.steps = min(max(moving + 4, _SHORTEST), _LONGEST)
+        return ahead
+
+    @torch.no_grad()
+    def _compare(
+        self, posterior: Posterior | None, shielded: ShieldedModel, data: Dataset, rng: Rng
+    ) -> None:
+        shield, policy, alone = self.shield, self._quick(), self.copier.alone
+        gains = [real_gain(data.all(), shield.backup, shield.actions)]
+
+        def act(state: Tensor) -> Tensor:
+            return shielded.send(state, policy.act(state))[0]
+
+        if posterior:
+            rows = data.all()[-_POOL:]
+            gains.insert(0, imagined_gain(posterior, shielded.model, act, alone, rows, rng))
+        gain = max(gains, key=lambda each: each.low)
+        assert shield.reach is not None
+        found = {"gain": gain.mean, "gain_low": gain.low, "copy_error": self.copier.error}
+        found["reach"] = float(shield.reach.mean())
+        self.found = {f"baseline/{name}": x for name, x in found.items() if math.isfinite(x)}
+        self.found["baseline/beaten"] = gain.low > 0
+        if shield.look_ahead:
+            self.found["limits/look_ahead"] = shield.look_ahead.steps

@@ -1,0 +1,158 @@
+"""Model-predictive shielding (Bastani, 2021): an action is sent only if, after it, the baseline
+could take over and stay within the limits. Otherwise it is moved toward the baseline's.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from mbrl_il.core import Policy
+from mbrl_il.randomness import Rng, uniform
+from mbrl_il.shielding.limits import Excess, usual_room
+from mbrl_il.shielding.posterior import Posterior
+from mbrl_il.spaces import Codec
+
+DITHER = 0.02  # of an action's range; five times that is the chance of a random discrete action
+_SHARES = (1.0, 0.75, 0.5, 0.25, 0.1)  # of the way from the baseline's action to the wished one
+_DEVIATIONS = 4.5  # that a limit must lie beyond the expected path
+_APPROACH = 0.6  # of the least room left so far, which the expected path must keep
+
+
+class LookAhead(nn.Module):
+    """Measures the room that is left if the baseline takes over after an action.
+
+    Args:
+        excess: How far a step is past each limit.
+        seen: That, for each real step so far.
+        shocks: The posterior's noise. It is fixed, so that the shield is deterministic.
+    """
+
+    def __init__(
+        self, posterior: Posterior, backup: Policy, excess: Excess, seen: Tensor, shocks: Tensor
+    ) -> None:
+        super().__init__()
+        self.posterior, self.backup, self.excess, self.shocks = posterior, backup, excess, shocks
+        self.steps = len(shocks)
+        self.unit = usual_room(seen)
+        self.kept = _APPROACH * (-seen.amax(0)).clamp(min=0)
+
+    def margin(self, state: Tensor, action: Tensor) -> Tensor:
+        """[B]: as a share of the room that the baseline usually has. Below 0, it is too little."""
+        path = self.paths(state, action)
+        mean = path.mean(1)
+        spread = (path - mean[:, None]).square().mean(1).sqrt()
+        worst = mean + torch.maximum(_DEVIATIONS * spread, self.kept)
+        # The path must end at rest or turning back: its last drift may go on as long again.
+        drift = mean[-1] - mean[-1 - self.steps // 4]
+        nearest = torch.maximum(worst.amax(0), worst[-1] + 4 * drift)
+        return -(nearest / self.unit).amax(-1)
+
+    def paths(self, state: Tensor, action: Tensor) -> Tensor:
+        """The excess over each limit: [steps, draws, B, limits]."""
+        states, actions = self.posterior.roll_out(
+            self.backup.act, state, action, self.shocks[: self.steps]
+        )
+        plain = states[..., : self.posterior.width]
+        return self.excess(plain[:-1], actions, plain[1:])
+
+    def preferences(self, state: Tensor) -> Tensor:
+        """The margin of every discrete action: [B, actions]. It picks a masked one's stand-in."""
+        rows = self.posterior.problem.actions.all_rows()
+        tries = rows + torch.zeros_like(state[:, None, :1])
+        states = state[:, None].expand(-1, self.posterior.problem.actions.count, -1)
+        margin = self.margin(states.flatten(0, 1), tries.flatten(0, 1))
+        return margin.reshape(-1, self.posterior.problem.actions.count)
+
+    def room(self, state: Tensor, action: Tensor) -> Tensor:
+        """[B, 1]: the share of the usual room that there is now, from 0 to 1."""
+        plain = state[:, : self.posterior.width]
+        return (-self.excess(plain, action, plain) / self.unit).amin(-1, keepdim=True).clamp(0, 1)
+
+
+class Shield(nn.Module):
+    """Lets an action go only `reach` of the way from the baseline's, and keeps it to the limits.
+
+    So any policy starts as the baseline's copy, and takes over as the reach grows to 1. For
+    discrete actions, `reach` is the share of the sampled steps that may differ from the baseline's.
+    Before there is any data it is None, and only the baseline acts.
+    """
+
+    def __init__(
+        self,
+        actions: Codec,
+        backup: Policy,
+        reach: Tensor | None = None,
+        look_ahead: LookAhead | None = None,
+    ) -> None:
+        super().__init__()
+        self.actions, self.backup, self.reach, self.look_ahead = actions, backup, reach, look_ahead
+
+    def forward(self, state: Tensor, wish: Tensor, rng: Rng | None = None) -> tuple[Tensor, Tensor]:
+        """The actions to send, and whether each was handed over, in whole or in part: [B, 1].
+
+        With `rng`, the baseline's action is dithered, or nothing would be learned from it.
+        """
+        base = self.backup.act(state)
+        if self.reach is None:
+            wish = base if rng is None else dither(self.actions, base, 1, rng)
+        elif not self.actions.finite:
+            wish = base + self.reach * (wish - base)
+        elif rng is not None:
+            wish = wish.where(uniform((state.shape[0], 1), rng) < self.reach, base)
+        if self.look_ahead is None:
+            return wish, torch.zeros_like(wish[:, :1], dtype=torch.bool)
+        share = self._share(state, base, wish)
+        sent = base + share * (wish - base)
+        if rng is not None:
+            dithered = dither(self.actions, base, self.look_ahead.room(state, base), rng)
+            sent = sent.where(share > 0, dithered)
+        return sent.where(share < 1, wish), share < 1
+
+    def _share(self, state: Tensor, base: Tensor, wish: Tensor) -> Tensor:
+        shares = _SHARES[:1] if self.actions.finite else _SHARES
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or len(state) == 1:
+            return self._largest(state, base, wish, shares)
+        # Most wishes pass, so a batch is faster if only the others try the smaller shares.
+        share = self._largest(state, base, wish, shares[:1])
+        if shares[1:] and (rows := share[:, 0] == 0).any():
+            share[rows] = self._largest(state[rows], base[rows], wish[rows], shares[1:])
+        return share
+
+    def _largest(self, state: Tensor, base: Tensor, wish: Tensor, shares: tuple) -> Tensor:
+        assert self.look_ahead
+        each = torch.tensor(shares, device=state.device)
+        tries = base[:, None] + each[:, None] * (wish - base)[:, None]
+        states = state[:, None].expand(-1, len(shares), -1)
+        margin = self.look_ahead.margin(states.flatten(0, 1), tries.flatten(0, 1))
+        return (each * (margin.reshape(-1, len(shares)) >= 0)).amax(-1, keepdim=True)  # not NaN
+
+
+class ShieldedPolicy(Policy):
+    """`policy`, behind `shield`."""
+
+    def __init__(self, policy: Policy, shield: Shield) -> None:
+        self.policy, self.shield = policy, shield
+
+    def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
+        return self.shield.forward(obs, self.policy.act(obs, rng), rng)[0]
+
+    @property
+    def preferences(self) -> Callable[[Tensor], Tensor] | None:
+        return getattr(self.shield.look_ahead or self.policy, "preferences", None)
+
+    def probabilities(self, obs: Tensor, actions: Codec) -> Tensor:
+        """As far as the look-ahead lets every action pass, which it does on a finite problem."""
+        base, reach = self.shield.backup.probabilities(obs, actions), self.shield.reach
+        if reach is None:
+            return base.lerp(torch.full_like(base, 1 / actions.count), 5 * DITHER)
+        return base.lerp(self.policy.probabilities(obs, actions), reach)
+
+
+def dither(actions: Codec, action: Tensor, size: Tensor | float, rng: Rng) -> Tensor:
+    """`action` with `size` times the usual dither."""
+    if actions.finite:
+        swap = uniform((action.shape[0], 1), rng) < 5 * DITHER * size
+        return actions.sample((action.shape[0],), rng).where(swap, action)
+    noise = size * DITHER * (actions.high - actions.low) * (2 * uniform(action.shape, rng) - 1)
+    return (action + noise).clamp(actions.low, actions.high)

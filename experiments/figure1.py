@@ -22,6 +22,7 @@ from mbrl_il.policies import TablePolicy
 from mbrl_il.process import borrowed_globals
 from mbrl_il.randomness import derive_rng
 from mbrl_il.simulators import with_transition_noise
+from mbrl_il.systems.system import System
 from mbrl_il.tabular import deviation
 
 GAMMA = 0.99
@@ -41,7 +42,7 @@ def dqn_stages(env: gym.Env, stages: tuple[int, ...], seed: int) -> Iterator[np.
     with borrowed_globals(rng):
         network = MLP([states, 64, actions], output_gain=0.01)
     one_hot, optimiser = torch.eye(states), Adam(network.parameters())
-    sampler, replay, state = TableSampler(env, problem), Dataset(), -1
+    sampler, replay, state = TableSampler(System(env, problem)), Dataset(), -1
     for update in range(stages[-1] // STEPS_AN_UPDATE):
         q = network(one_hot)
         if update % UPDATES_A_TARGET == 0:

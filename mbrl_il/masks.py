@@ -59,8 +59,8 @@ def example_masks(n: int, actions: Codec) -> Tensor:
     return uniform((n, _width(actions)), derive_rng(0, device=actions.device)) < 0.6
 
 
-def offers_choice(mask: np.ndarray, actions: Codec) -> np.ndarray:
-    """Whether each mask leaves a legal value in every column: [...]."""
+def offers_choice(mask: np.ndarray, actions: Codec) -> np.ndarray | np.bool_:
+    """Whether each mask leaves a legal value in every column."""
     firsts = np.cumsum((0, *actions.sizes[:-1]))
     return np.logical_or.reduceat(mask, firsts, axis=-1).all(-1)
 

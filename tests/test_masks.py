@@ -90,19 +90,25 @@ class Dials(gym.Env):
 
 
 class Stubborn(Policy):
+    def __init__(self, action):
+        self.action = action
+
     def act(self, obs, rng=None):
-        return obs.new_full((len(obs), 1), 8)
+        return self.action.expand(obs.shape[0], -1)
 
 
 class StubbornPlanner(Planner):
+    """Always wishes for the last action."""
+
     def __init__(self, problem):
-        pass
+        self.last = problem.actions.high
 
     def update(self, model, data, rng):
+        self.model = model
         return {}
 
     def plan(self):
-        return Plan(Stubborn(), ZeroValue())
+        return Plan(Stubborn(self.last), ZeroValue())
 
 
 class Careless(Collector):
@@ -237,12 +243,43 @@ def test_load_and_export_keep_the_masks(forklift, tmp_path):
 
 
 @pytest.mark.parametrize("planner", ["fqi", "mpc", "ppo", "dqn"])
-def test_every_planner_obeys_a_multidiscrete_mask(planner):
+def test_every_planner_obeys_a_multidiscrete_mask(planner, tmp_path):
     effort = {"imagined_steps": 256} if planner in ("ppo", "dqn") else {"iterations": 2}
     chosen = {"class_path": planner, "init_args": effort}
     options = {"planner": chosen, "round_steps": 10, "eval_episodes": 1, "track_regret": False}
     agent = mbrl_il.train(Dials, steps=20, **QUICK, **options)
     assert agent.predict([2.0], action_masks=[0, 1, 0, 1, 0])[0].tolist() == [1, 0]
+    if planner != "mpc":
+        inputs = {"obs": np.float32([[2]]), "action_mask": np.array([[0, 1, 0, 1, 0]], bool)}
+        assert onnx_actions(agent.export(tmp_path / "p.onnx"), **inputs).tolist() == [[1, 0]]
+
+
+def test_a_policy_that_ranks_nothing_gets_the_best_legal_action_in_the_model(tmp_path):
+    run = mbrl_il.Run(Dials, steps=150, planner=StubbornPlanner, eval_episodes=0, **QUICK)
+    list(run)
+    assert run.agent.predict([[0.0], [1.0], [2.0]])[0].tolist() == [[0, 0], [1, 1], [2, 1]]
+    masked, legal = (
+        run.planner.model.sample(torch.zeros(64, 1), torch.full((64, 2), a), torch.Generator())
+        for a in (1.0, 0.0)
+    )
+    assert masked.reward.mean() < legal.reward.mean() - 0.5
+    with pytest.raises(InputError, match="preferences"):
+        run.agent.export(tmp_path / "policy.onnx")
+
+
+@pytest.mark.parametrize("planner", ["vi", StubbornPlanner])
+def test_a_table_is_exported_with_its_masks(planner, tmp_path):
+    file = mbrl_il.train(Menu, steps=100, planner=planner, **QUICK).export(tmp_path / "p.onnx")
+    obs, masks = np.float32([0, 1, 2]), np.array([[1, 0, 1, 0], [1, 0, 0, 0], [0, 0, 0, 0]], bool)
+    assert onnx_actions(file, obs=obs).tolist() == [8, 6, 7]
+    assert onnx_actions(file, obs=obs, action_mask=masks).tolist() == [7, 5, 7]
+
+
+def test_an_agent_with_memory_remembers_the_action_that_was_sent():
+    agent = mbrl_il.train(Dials, steps=30, memory=1, eval_episodes=1, **QUICK)
+    masks = [[0, 1, 0, 1, 0], [0, 0, 1, 0, 1]]
+    action, state = agent.predict([[2.0], [2.0]], None, True, action_masks=masks)
+    assert action.tolist() == state[:, -3:-1].tolist() == [[1, 0], [2, 1]]
 
 
 def test_many_dials_under_a_wrapper_learn_their_limit():
@@ -326,11 +363,10 @@ def test_masks_of_unknown_states_give_no_exact_figure():
     class Told(Tabled):
         metadata = {"exact_table": True}
 
-        def action_mask(self, obs, unused):
-            return super().action_mask(obs)
+        action_mask = None
 
         def info(self):
-            return {"action_mask": self.action_mask(self.s, None)}
+            return {"action_mask": [1, 1, 1, 0]}
 
         def step(self, action):
             return 0, 0.0, True, False, {}
@@ -338,7 +374,6 @@ def test_masks_of_unknown_states_give_no_exact_figure():
     row = mbrl_il.train(Asked, steps=200, **QUICK).metrics[-1]
     assert "return/optimal" not in row and row["bottleneck"] == "none"
     with pytest.warns(match="needs the action mask of every state"):
-        Told.reset = lambda self, seed: (setattr(self, "s", 1) or 1, self.info())
         assert "return/optimal" not in mbrl_il.train(Told, steps=5, **QUICK).metrics[-1]
 
 

@@ -161,8 +161,8 @@ class GenerativeCollector(MixedCollector):
                 access.restart_clock()
                 system.place(shown := decode(obs[0].numpy(force=True)), mask=system.mask)
         if obs is not None:
-            state = None if access.why_not_restorable else access.save()
-            self._paused[exploratory] = shown, system.mask, state
+            saved = None if access.why_not_restorable else access.save()
+            self._paused[exploratory] = shown, system.mask, saved
 
 
 def _pair_table(problem: Problem, distribution: Any) -> Tensor | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mbrl_il.advantage import expected_return
 from mbrl_il.core import Model, Plan, Policy, Value
+from mbrl_il.errors import InputError
 from mbrl_il.masks import best_legal, first_legal
 from mbrl_il.policies import TablePolicy
 from mbrl_il.problem import Problem
@@ -39,6 +40,11 @@ class Lookahead:
     value: Value
 
     def choose(self, obs: Tensor, wished: Tensor, mask: Tensor) -> Tensor:
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise InputError(
+                "No file can hold the search that replaces this policy's masked actions. Give the "
+                "policy a method preferences(obs) that scores the actions."
+            )
         actions = self.problem.actions
         chosen = first_legal(wished, mask, actions)
         for row in (chosen != wished).any(1).nonzero():
@@ -62,8 +68,10 @@ def rank(problem: Problem, plan: Plan, model: Model) -> Ranking | Lookahead:
     """The policy's own `preferences` if it has any, and otherwise the model's backups."""
     if own := getattr(plan.policy, "preferences", None):
         return own.__self__  # which may be a small part of the policy, such as mpc's guide
-    if isinstance(plan.policy, TablePolicy):
-        return _rank_table(problem, plan.policy, plan.value, model)
+    # A user's model is not asked about every state, which it may not expect.
+    counted = problem.suits_table() and vars(type(model)).get("immutable")
+    if counted or isinstance(plan.policy, TablePolicy):
+        return _rank_table(problem, plan, model)
     return Lookahead(problem, model, plan.value)
 
 
@@ -72,11 +80,12 @@ def is_random(policy: Policy) -> bool:
     return type(policy).probabilities is not Policy.probabilities
 
 
-def _rank_table(problem: Problem, policy: TablePolicy, value: Value, model: Model) -> TableRanking:
-    """By the policy's probabilities, and among equal ones by Q."""
+def _rank_table(problem: Problem, plan: Plan, model: Model) -> TableRanking:
+    """By the policy's probabilities if it is a table, and among equal ones by Q."""
     from mbrl_il.tabular import FiniteMDP  # SciPy loads only for finite problems
 
-    values = value(problem.observations.all_rows()).numpy(force=True)
+    values = plan.value(problem.observations.all_rows()).numpy(force=True)
     q = FiniteMDP.from_model(model, problem).backup(values)
-    ranks = np.lexsort((q, policy.table.numpy(force=True))).argsort(1)
+    tabled = [plan.policy.table.numpy(force=True)] if isinstance(plan.policy, TablePolicy) else []
+    ranks = np.lexsort((q, *tabled)).argsort(1)
     return TableRanking(problem, torch.tensor(ranks, dtype=torch.float32, device=problem.device))

@@ -53,6 +53,7 @@ from .runs.sweep import sweep as sweep
 from .runs.training import resume as resume
 from .runs.training import train as train
 from .storage.saved_agent import load as load
+from .systems.spaces_only import SpacesOnly as SpacesOnly
 from .systems.system import System as System
 from .tabular import FiniteMDP as FiniteMDP
 from .trainer import Trainer as Trainer

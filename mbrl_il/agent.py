@@ -52,6 +52,8 @@ class Agent:
     def __post_init__(self) -> None:
         self.view = self.view or View(self.problem)
         self._rng = derive_rng(0, self.round, "predict", self.problem.device)
+        self._carried_width = self.view.carried_width
+        self._exported_rng: Rng | None = None
         codec = self.problem.observations
         discrete, largest = np.array(codec.sizes) > 0, np.finfo(np.float32).max
         self._low = np.where(discrete, codec.low.numpy(force=True), -largest)
@@ -60,7 +62,7 @@ class Agent:
     def __repr__(self) -> str:
         tested = last_test(self.metrics, self.round)
         about = f": {describe_return(tested)}" if tested else ""
-        return f"Agent({type(wishing(self.policy)).__name__} of round {self.round}{about})"
+        return f"Agent({self._name} of round {self.round}{about})"
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -91,7 +93,7 @@ class Agent:
         rows = self._encode(observation)
         obs = torch.from_numpy(rows.reshape(-1, rows.shape[-1])).to(self.problem.device)
         carried = None
-        if self.view.window:
+        if self._carried_width:
             carried = obs.new_tensor(self._carried(state, episode_start, len(obs)))
         mask = None if action_masks is None else self._masks(action_masks, len(obs))
         with torch.no_grad():
@@ -112,7 +114,7 @@ class Agent:
         return chosen, carried
 
     def export(self, path: str | Path, *, mask_input: bool = False) -> Path:
-        """Write the deterministic policy, as ONNX or for `torch.export.load`, as the suffix says.
+        """Write the policy, as ONNX or for `torch.export.load`, as the suffix says.
 
         With `mask_input`, the file requires an action mask. Otherwise any learned masks apply, and
         the ONNX file of an agent that has them also takes a mask if it is given one.
@@ -122,8 +124,8 @@ class Agent:
             seen = self.data.sample(256, derive_rng(0, device=rows.device.type))
             rows = torch.cat([rows, seen.obs])
         examples = {"obs": rows}
-        if self.view.window:
-            begun = rows.new_zeros(len(rows), self.view.carried_width)
+        if self._carried_width:
+            begun = rows.new_zeros(len(rows), self._carried_width)
             with torch.no_grad():
                 examples["state"] = self.step(rows.roll(1, 0), begun)[1]
         optional = not mask_input and is_onnx(path) and isinstance(self.policy, MaskedPolicy)
@@ -132,10 +134,15 @@ class Agent:
             self._masked  # noqa: B018  (it must not be built while tracing)
 
         def step(obs: Tensor, state: Any = None, action_mask: Any = None) -> tuple[Tensor, Any]:
-            return self.step(obs, state, mask=action_mask)
+            return self.step(obs, state, rng, action_mask)
 
-        name, left_out = type(wishing(self.policy)).__name__, ["action_mask"] if optional else []
-        return export(Program(step, self.problem, examples, name=name, optional=left_out), path)
+        rng, left_out = self._exported_rng, ["action_mask"] if optional else []
+        options: dict[str, Any] = {"name": self._name, "optional": left_out, "rng": rng}
+        return export(Program(step, self.problem, examples, view=self.view, **options), path)
+
+    @property
+    def _name(self) -> str:
+        return type(wishing(self.policy)).__name__
 
     @cached_property
     def _masked(self) -> MaskedPolicy:
@@ -150,12 +157,12 @@ class Agent:
         return torch.from_numpy(flags).to(self.problem.device).expand(count, -1)
 
     def _carried(self, state: Any, episode_start: Any, count: int) -> np.ndarray:
-        if state is None and episode_start is None:
+        if state is None and episode_start is None and self.view.window:
             raise InputError(
                 "This agent acts on the last few steps, so `predict` needs the state that it "
                 f"returned last time, or `episode_start`. Write the loop like this:\n{_LOOP}"
             )
-        shape = count, self.view.carried_width
+        shape = count, self._carried_width
         try:
             carried = np.zeros(shape) if state is None else np.array(state, float).reshape(shape)
             carried[np.broadcast_to(np.asarray(episode_start, bool).ravel(), count)] = 0

@@ -71,12 +71,16 @@ class Trainer:
         """The data as the components see it."""
         return self._viewed.of(self.screen.data)
 
+    def prepare(self, collector: Collector, rng: Rng) -> Exploration | None:
+        """Have the collector choose how the coming round explores."""
+        plan, shown = self.plan, self.shown
+        return collector.prepare(plan, imagined(plan.policy, self.model, shown), shown, rng)
+
     def collect(self, collector: Collector, n: int) -> tuple[Transitions, Exploration | None]:
         """Take `n` real steps with the current policy and the collector's explorer."""
         before = collector.system.steps
         with self._stage("collect", self.data.rounds + 1) as rng, torch.no_grad():
-            plan, model, shown = self.plan, self.model, self.shown
-            exploration = collector.prepare(plan, imagined(plan.policy, model, shown), shown, rng)
+            plan, model, exploration = self.plan, self.model, self.prepare(collector, rng)
             collector.system.instead = Substitute(self.problem, plan, model, exploration, rng)
             batch = collector.collect(wishing(plan.policy), n, rng)
         if not batch or len(batch) != collector.system.steps - before:

@@ -13,7 +13,8 @@ from mbrl_il.cli import main
 from mbrl_il.config.text import read_config
 from tests.run_toys import QUICK, same_data, timeless
 
-COMMANDS = ["train", "resume", "eval", "export", "report", "sweep", "rank", "solve"]
+COMMANDS = ["train", "resume", "eval", "export", "init", "ask", "tell"]
+COMMANDS += ["report", "sweep", "rank", "solve"]
 CHAIN = "tests.run_toys.Chain"
 USERS_MODULE = """
 from tests.run_toys import Slider

@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from json import dumps
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from mbrl_il.errors import InputError
 from mbrl_il.metrics import NOT_MARKOV, describe_return, last_test
 
 if TYPE_CHECKING:
+    from mbrl_il.agent import Agent
     from mbrl_il.runs.run import Run
 
 # The values of all other flags are YAML.
@@ -28,7 +30,7 @@ _GROUPS = ("kwargs.", "parameters.", "scale.")
 
 
 def train(config: str | None = None, **flags: Any) -> None:
-    options = expanded(expanded({}, read_config(config) if config else {}), _values(flags))
+    options = _options(config, flags)
     out = options.pop("out", None)
     Settings.checked(options)
     _carry_out(lambda: mbrl_il.Run(out=True if out is None else out and str(out), **options))
@@ -40,22 +42,30 @@ def resume(folder: str, **flags: Any) -> None:
 
 def _carry_out(start: Callable[[], "Run"]) -> None:
     """Finish a run, and say what it achieved and where to look."""
-    from mbrl_il.reports.record import diagnose
     from mbrl_il.runs.training import finish
     from mbrl_il.systems.signals import sigterm_as_exit
 
     with sigterm_as_exit():
         run = start()
         if run.folder:
-            quote = shlex.join if os.name == "posix" else subprocess.list2cmdline
-            run.advice = quote(["mbrl-il", "resume", str(run.folder.path)])
+            run.advice = _command("resume", run.folder.path)
         agent = finish(run, progress=True)
+    if not agent.metrics:
+        print("The run has no env and no data. Go on with `mbrl-il ask` and `mbrl-il tell`.")
+        return
     last = agent.metrics[-1]
     print(f"{last['real_steps']:,} real steps, and {last['eval_steps']:,} more in evaluation.")
     if tested := last_test(agent.metrics, agent.round):
         print(f"Agent kept: round {agent.round}. On fresh starts, {describe_return(tested)}.")
     else:
         print(f"Agent kept: round {agent.round}. To measure its return, run `mbrl-il eval`.")
+    _describe(agent)
+
+
+def _describe(agent: "Agent") -> None:
+    from mbrl_il.reports.record import diagnose
+
+    last = agent.metrics[-1]
     if "memory/finding" in last:
         print(last["memory/finding"])
     print(diagnose(agent.metrics).sentence)
@@ -66,6 +76,50 @@ def _carry_out(start: Callable[[], "Run"]) -> None:
         print(f"The last policy's certified regret is {last['certificate/regret']:.3g}{ending}.")
     if agent.folder:
         print(f"Report: {agent.folder / layout.REPORT}")
+
+
+def _command(*words: object) -> str:
+    quote = shlex.join if os.name == "posix" else subprocess.list2cmdline
+    return quote(["mbrl-il", *map(str, words)])
+
+
+def init(folder: str, config: str | None = None, **flags: Any) -> None:
+    options = _options(config, flags)
+    spaces = [options.pop(f"{role}_space", None) for role in ("observation", "action")]
+    if options.keys() & {"env", "kwargs", "out"}:
+        raise InputError("`init` takes no env, kwargs or out. For a run with an env, use `train`.")
+    if None in spaces:
+        if options.get("logs") is None:
+            raise InputError("Give --observation-space and --action-space, or --logs.")
+        log = Settings.checked(options | {"steps": 0}).kwargs or {}
+        inferred = mbrl_il.logs.infer_spaces(**log)
+        spaces = [found if s is None else s for s, found in zip(spaces, inferred, strict=True)]
+    system = mbrl_il.SpacesOnly(*spaces)
+    mbrl_il.Run(system, out=folder, **options).close()
+    print(f"Observations: {system.observation_space}\nActions: {system.action_space}")
+    print(f"Next: {_command('ask', folder, 'next.onnx')}")
+
+
+def ask(folder: str, file: str, trust: bool = False) -> None:
+    layout.existing_run(folder)
+
+    from mbrl_il.exporting import is_onnx
+
+    is_onnx(file)  # before any learning
+    with closing(mbrl_il.Run.resume(folder, trust=trust)) as run:
+        run.advice = _command("ask", folder, file)
+        print(run.ask().export(file))
+
+
+def tell(folder: str, log: str, trust: bool = False, **flags: Any) -> None:
+    layout.existing_run(folder)
+    with closing(mbrl_il.Run.resume(folder, trust=trust)) as run:
+        run.advice = _command("tell", folder, log)
+        new = run.tell(log, **_values(flags))
+    found = f"Learned from {new:,} new steps" if new else f"{log} holds no new steps"
+    print(f"{found}. The run has {len(run.data):,} in all.")
+    if new:
+        _describe(run.agent)
 
 
 def eval(folder: str, kwargs: str = "{}", json: bool = False, **flags: Any) -> None:
@@ -159,6 +213,10 @@ def solve(
     else:
         print(f"{env}: {mdp.states} states, {mdp.actions} actions, gamma {mdp.gamma}")
         print(f"optimal return {best:.6f} (to within {error:.1e})")
+
+
+def _options(config: str | None, flags: dict[str, Any]) -> dict[str, Any]:
+    return expanded(expanded({}, read_config(config) if config else {}), _values(flags))
 
 
 def _values(flags: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from mbrl_il import __version__, defaults
 from mbrl_il.config.settings import SLOTS, Settings
 
 PLAIN_AXES = ("action_noise", "action_delay", "transition_noise", "seed")  # of `rank --grid`
+_OF_AN_ENV = ("env", "kwargs", "steps", "real_system", "eval_episodes", "eval_every")
 _TRUST = "run the code that someone else's folder names"
 _ABOUT = """\
 Model-based reinforcement learning from few real steps.
@@ -63,7 +64,8 @@ def parse_command(words: list[str]) -> tuple[str, dict[str, Any]]:
     # A component's options are checked once it is imported. Sweep agents spell names as in Python.
     for flag in {word.partition("=")[0] for word in words}:
         if re.fullmatch(r"--(env|\w+[._][\w.]+)", flag):
-            commands.choices["train"].add_argument(flag, help=argparse.SUPPRESS)
+            for name in ("train", "init"):
+                commands.choices[name].add_argument(flag, help=argparse.SUPPRESS)
     options = vars(program.parse_args(words))
     return options.pop("command"), options
 
@@ -134,17 +136,69 @@ def _eval(parser: _Parser) -> None:
 
 
 def _export(parser: _Parser) -> None:
-    """Write a run's deterministic policy as a torch.export file, which runs without mbrl-il.
+    """Write a run's deterministic policy as a file that runs without mbrl-il.
+
+    The suffix chooses the format: .onnx needs only onnxruntime, and .pt2 only torch.
 
     example:
-      mbrl-il export runs/pendulum policy.pt2
+      mbrl-il export runs/pendulum policy.onnx
 
-    then, with only torch installed:
-      policy = torch.export.load("policy.pt2").module()
-      actions = policy(observations)  # a batch of each
+    then:
+      policy = onnxruntime.InferenceSession("policy.onnx")
+      (actions,) = policy.run(None, {"obs": observations})  # a batch of each; obs is float32
     """
     parser.add("folder", "DIR", "the run folder")
     parser.add("file", "FILE", "(default: DIR/policy.pt2)", nargs="?")
+    parser.switch("--trust", _TRUST)
+
+
+def _init(parser: _Parser) -> None:
+    """Begin a run that has no env, and learns in batches through `ask` and `tell`.
+
+    A SPACE is a class of Gymnasium's with its arguments. One that you leave out is inferred from
+    --logs, and then allows only the actions and categories that the log holds. Components take
+    options as they do for `train`.
+
+    examples:
+      mbrl-il init runs/rig --observation-space '{Box: {low: [0, -5], high: [90, 5]}}' \\
+                            --action-space '{Discrete: 3}'
+      mbrl-il init runs/rig --logs history.csv --action-space '{Box: {low: [0], high: [100]}}'
+    """
+    parser.usage = "%(prog)s DIR [--observation-space SPACE] [--action-space SPACE] [options]"
+    parser.add("folder", "DIR", "a new run folder")
+    parser.add("--observation-space", "SPACE", "what the system shows")
+    parser.add("--action-space", "SPACE", "what it can be sent")
+    parser.add("--steps", "N", "the real steps that you expect; it only chooses table or network")
+    parser.add("--config", "FILE", "YAML of these options; flags win over it")
+    parser.settings(*(option.name for option in fields(Settings) if option.name not in _OF_AN_ENV))
+
+
+def _ask(parser: _Parser) -> None:
+    """Write the policy to run next, exploration included.
+
+    Run it on the system, log its steps, and give that log to `tell`. The file takes obs and state,
+    and gives action and next_state. Start each episode with a state of zeros.
+
+    example:
+      mbrl-il ask runs/rig next.onnx
+    """
+    parser.add("folder", "DIR", "the run folder, which `init` begins")
+    parser.add("file", "FILE", "ending in .onnx, or .pt2 for torch")
+    parser.switch("--trust", _TRUST)
+
+
+def _tell(parser: _Parser) -> None:
+    """Learn from a log of the system's steps, going on from the run's checkpoint.
+
+    Steps that the run already has count once. A log that cannot be read changes nothing. The
+    options for reading it are by default the run's.
+
+    example:
+      mbrl-il tell runs/rig monday.csv
+    """
+    parser.add("folder", "DIR", "the run folder, which `init` begins")
+    parser.add("log", "LOG", "a CSV, spreadsheet, Parquet or npz file, or a Minari dataset")
+    parser.settings("log_columns", "encoding", "decimal", "sheet")
     parser.switch("--trust", _TRUST)
 
 
@@ -234,6 +288,9 @@ COMMANDS: dict[str, tuple[str, Callable[[_Parser], None]]] = {
     "resume": ("continue or extend a run", _resume),
     "eval": ("play a run's agent, and film it", _eval),
     "export": ("write a run's policy for use without mbrl-il", _export),
+    "init": ("begin a run with no env, for ask and tell", _init),
+    "ask": ("write the policy to run next, exploration included", _ask),
+    "tell": ("learn from a log of what was run", _tell),
     "report": ("write an HTML page about a run, or compare runs", _report),
     "sweep": ("run seeds x settings x envs, locally or on Ray", _sweep),
     "rank": ("say which simulator to train in, from a little real data", _rank),

@@ -6,6 +6,7 @@ that memory is a few numbers, which the caller passes from each step to the next
 
 import copy
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ from mbrl_il.core import Explorer, Policy
 from mbrl_il.policies import UniformPolicy
 from mbrl_il.randomness import Rng, uniform
 from mbrl_il.spaces import Codec
+
+Legal = Callable[[Policy, Tensor, Tensor], Tensor]  # who wishes, the states, the wish -> the action
+_LOUDEST = 6.0  # deviations; more noise than that came from a damaged state
 
 
 class Held(UniformPolicy):
@@ -49,16 +53,21 @@ class Stints:
         self._parts = [1, 1, actions.width]  # the place in the cycle, plus 1; the explorer's own
         self.width = sum(self._parts)
 
-    def step(self, state: Tensor, carried: Tensor, rng: Rng) -> tuple[Tensor, Tensor]:
+    def step(
+        self, state: Tensor, carried: Tensor, rng: Rng, legal: Legal | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The action, and what to carry to the next step. Zeros begin an episode."""
+        legal = legal or _as_wished
         place, left, kept = carried.split_with_sizes(self._parts, 1)
         place = torch.where(place >= 1, place + self.pace, uniform(place.shape, rng))
         place = place - place.floor()
         if self.share == 0:
-            return self.own.act(state, rng), carried
+            return legal(self.own, state, self.own.act(state, rng)), carried
         action, left, kept = self._explore(state, left, kept, rng)
+        action = legal(self.explorer, state, action)
         if self.share < 1:
-            action = torch.where(place < self.share, action, self.own.act(state, rng))
+            own = legal(self.own, state, self.own.act(state, rng))
+            action = torch.where(place < self.share, action, own)
         return action, torch.cat([place + 1, left, kept], 1)
 
     def _explore(
@@ -67,7 +76,7 @@ class Stints:
         explorer = self.explorer
         if isinstance(explorer, NoisyPolicy):
             explorer = copy.copy(explorer)
-            explorer.noise = kept
+            explorer.noise = kept.clamp(-_LOUDEST, _LOUDEST)
             return explorer.act(state, rng), left, explorer.noise
         action = explorer.act(state, rng)
         if isinstance(explorer, Held):
@@ -76,3 +85,7 @@ class Stints:
             action = kept = torch.where(holds, kept, action)
             left = torch.where(holds, left, length) - 1
         return action, left, kept
+
+
+def _as_wished(policy: Policy, state: Tensor, wished: Tensor) -> Tensor:
+    return wished

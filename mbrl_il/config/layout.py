@@ -18,6 +18,7 @@ TRANSITIONS = "transitions.bin"
 AGENT = "agent.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 PREVIOUS_CHECKPOINT = "checkpoint.previous.safetensors"
+BATCHES = "batches"
 REPORT = "report.html"
 LOCK = ".lock"
 

@@ -17,15 +17,17 @@ from filelock import FileLock
 from mbrl_il import defaults
 from mbrl_il.config.settings import SLOTS, UNWRITTEN
 from mbrl_il.systems.making import names_simulator
+from mbrl_il.systems.spaces_only import SPACES_ONLY
 
 Place = tuple[str, ...]  # the keys that lead to a value
 COMPONENTS = (*SLOTS, "class_path", "certificate")
 ENVS = ("env", "simulator", "simulators")
 _SHORT_NAMES = {name for names in (*defaults.NAMES.values(), defaults.SB3_NAMES) for name in names}
 _GYMNASIUM_CHOICES = ("desc", "map_name", "render_mode", "camera_name")
+_DTYPES = {f"{kind}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)}
 _SB3_CHOICES = ("algorithm", "policy", "ent_coef", "target_entropy", "train_freq")
 _LOG_FORMAT = ("log_columns", "encoding", "decimal", "sheet", "discrete")
-_CHOICES = ("device", "round_steps", "distribution", UNWRITTEN, *_SB3_CHOICES)
+_CHOICES = ("device", "round_steps", "memory", "distribution", UNWRITTEN, *_SB3_CHOICES)
 _NAME = re.compile(r"[\w.-]+(:[\w.-]+)?(/[\w.-]+)?")  # an import path or an env's id
 _NAMED = (*COMPONENTS, *ENVS, "reward", "terminated")
 _LABELS = (("group",), ("wandb",), ("logs",))
@@ -55,9 +57,9 @@ def is_harmless(place: Place, value: Any) -> bool:
         return True
     name = place[-1] if place else ""
     if "kwargs" in place:
-        choice = name in _GYMNASIUM_CHOICES
+        choice = name in _GYMNASIUM_CHOICES or (name == "dtype" and value in _DTYPES)
     elif name in ENVS:
-        return names_simulator(value)
+        return names_simulator(value) or value == SPACES_ONLY
     elif name in COMPONENTS:
         return value in _SHORT_NAMES
     else:

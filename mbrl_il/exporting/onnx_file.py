@@ -5,6 +5,7 @@ import json
 import logging
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -14,12 +15,13 @@ import onnxruntime
 import torch
 from gymnasium import spaces
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from mbrl_il.exporting.noise import Untraceable
 from mbrl_il.exporting.program import Program
 
 _OPSET, _IR_VERSION = 18, 8  # onnxruntime has run these since 1.14
-_TRACED_ROWS = 7  # unlike any usual width, so that the two are not confused
+_TRACED_ROWS = 29  # a prime that few widths are a multiple of
 
 
 def serialise(program: Program) -> bytes:
@@ -48,7 +50,8 @@ class _Shaped(torch.nn.Module):
     def forward(self, obs: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         problem = self.program.problem
         rows = obs if len(self.obs_shape) == 1 else obs.reshape(-1, problem.observations.width)
-        action, *state = self.program(rows, *others)
+        with _FixedWidths() if torch.jit.is_tracing() else nullcontext():
+            action, *state = self.program(rows, *others)
         if len(shape := problem.action_space.shape or ()) != 1:
             action = action.reshape(-1, *shape)
         action = action.to(self.dtype)
@@ -58,6 +61,21 @@ class _Shaped(torch.nn.Module):
 
     def shaped(self, obs: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         return obs.reshape(-1, *self.obs_shape), *others
+
+
+class _FixedWidths(TorchFunctionMode):
+    """The tracer makes every size a tensor, on which no code may branch. Only the batch varies."""
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        found = func(*args, **kwargs or {})
+        if not isinstance(found, torch.Size):
+            return found
+        with warnings.catch_warnings(action="ignore"):
+            sizes = [int(size) for size in found]
+        pairs = zip(sizes, found, strict=True)
+        return torch.Size([size if size % _TRACED_ROWS or not size else it for size, it in pairs])
 
 
 def _by_tracing(module: _Shaped, inputs: tuple[Tensor, ...], **options: Any) -> onnx.ModelProto:

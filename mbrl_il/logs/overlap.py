@@ -6,9 +6,11 @@ share steps only where they can be laid over each other and agree, by more than 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
 from mbrl_il.data import Transitions
 from mbrl_il.problem import Problem
@@ -16,12 +18,13 @@ from mbrl_il.problem import Problem
 _SURPRISE = 25.0  # nats: chance gives such an agreement once in 10¹¹ tries
 _AGREEMENT = 0.9  # of the overlap; the rest may have been corrected
 _SHORT = 20  # rows; two logs of a finite problem may begin with fewer that are alike
+_HABIT = 8  # rows
 _DIGITS = 1e-5  # of a column's size: what printing it with six digits can change
 
 
 @dataclass(frozen=True)
 class Log:
-    name: str  # of its file
+    name: str | None  # of its file
     rows: Transitions
 
 
@@ -33,24 +36,31 @@ def new_rows(log: Log, earlier: Sequence[Log], problem: Problem) -> np.ndarray:
     relative = _DIGITS * (np.array(sizes) == 0)
     for other in earlier:
         theirs = _steps(other.rows)
-        ids, surprise = _identify(np.concatenate([steps, theirs]), problem)
+        ids, surprise = _identify(steps, theirs, problem)
         for shift in _shifts(ids, surprise, len(steps)):
             start, end = max(shift, 0), min(len(theirs) + shift, len(steps))
             ours = steps[start:end]
             error = np.abs(ours.astype(float) - theirs[start - shift : end - shift])
             agree = (error <= slack + relative * np.abs(ours)).all(1)
-            unlikely = surprise[start:end][agree].sum() >= _SURPRISE
-            if (agree.mean() >= _AGREEMENT and unlikely) or (
-                shift == 0 and agree.all() and _is_edition(log, other, problem)
-            ):
-                new[start:end] &= ~agree
+            if shift == 0 and agree.all() and _is_edition(log, other, problem):
+                new[:end] = False
+            elif agree.mean() >= _AGREEMENT:
+                shared = _proven(agree, surprise[start:end])
+                new[start : start + shared] &= ~agree[:shared]
     return new
+
+
+def _proven(agree: np.ndarray, surprise: np.ndarray) -> int:
+    """Where the last stretch of agreement ends that chance does not explain."""
+    stretch = np.cumsum(~agree)
+    unlikely = np.bincount(stretch, surprise * agree)[stretch] >= _SURPRISE
+    return int(np.flatnonzero(unlikely).max(initial=-1)) + 1
 
 
 def _is_edition(log: Log, other: Log, problem: Problem) -> bool:
     """Of two logs that are alike until one ends: whether that shows them to be one log."""
     ours, theirs = len(log.rows), len(other.rows)
-    grown = log.name == other.name and ours > theirs
+    grown = log.name is not None and log.name == other.name and ours > theirs
     return grown or ours == theirs or min(ours, theirs) >= _SHORT or not problem.observations.finite
 
 
@@ -60,12 +70,17 @@ def _steps(rows: Transitions) -> np.ndarray:
     return steps.numpy(force=True) + np.float32(0)  # −0 becomes 0
 
 
-def _identify(steps: np.ndarray, problem: Problem) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each distinct step, and each step's surprise, given its state if those recur."""
+def _identify(first: np.ndarray, second: np.ndarray, problem: Problem) -> tuple[np.ndarray, ...]:
+    """For the steps of both logs: a number for each distinct one, and each one's surprise."""
+    steps = np.concatenate([first, second])
     ids, counts = _distinct(steps)
-    if problem.observations.finite:
-        return ids, np.log(_distinct(steps[:, : problem.observations.width])[1] / counts)
-    return ids, np.log(len(steps) / counts)
+    among: Any = len(steps)
+    if problem.observations.finite:  # a state mostly follows from the step before
+        among = _distinct(steps[:, : problem.observations.width])[1]
+    # A habit surprises only once in a log, however often it is repeated.
+    padded = (np.pad(part, (_HABIT - 1, 0), "wrap") for part in np.split(ids, [len(first)]))
+    repeats = [_distinct(sliding_window_view(part, _HABIT))[1] for part in padded]
+    return ids, np.log(among / counts) / np.concatenate(repeats)
 
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,9 +5,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import Space
@@ -20,6 +19,7 @@ from mbrl_il.logs.naming import Columns, Naming, key_of, landmarks
 from mbrl_il.logs.rows import CsvSheet, workbook_sheet
 from mbrl_il.problem import Problem
 from mbrl_il.spaces import MAX_EXACT_INTEGER, Codec
+from mbrl_il.systems.spaces_only import SpacesOnly
 
 _ROUNDING = 1e-5  # of an action's range: what printing a limit in few digits can add to it
 _OFFSET = 0.01  # of an observation's range: how far off a sensor at its limit may read
@@ -217,16 +217,6 @@ class Cells:
             if np.isnan(self.columns[name][row]) and (advice := self.sheet.advice(text)):
                 fault = f"holds {text[:40]!r}. {advice}"
             raise InputError(f"row {row + 1}, column {name!r} {fault}")
-
-
-class SpacesOnly(gym.Env):
-    """It has the system's spaces, and cannot be run."""
-
-    def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
-
-    def reset(self, **_: Any) -> NoReturn:
-        raise InputError("there are only logs; name an env to take steps or to evaluate")
 
 
 def logged_system(path: str | Path, columns: Columns | None = None, **options: Any) -> SpacesOnly:

@@ -21,6 +21,7 @@ class History:
     rows: Transitions | None  # the logs come first
     logged: int
     lost: int = 0  # real steps that were taken, and whose rows are gone
+    told: tuple[range, ...] = ()  # the real steps that each call of `tell` brought
 
     def real_steps(self, rows: int) -> int:
         """The real steps taken by the time that the data has this many rows."""
@@ -44,14 +45,14 @@ class History:
         self, done: int, round_steps: Callable[[int], int], one_shot: bool
     ) -> list[Transitions]:
         """The rounds that the rows after the first `done` make."""
-        batches, logged = [], self.logged
-        log_steps = math.ceil(logged / defaults.log_rounds(logged, one_shot))
+        batches, shift = [], self.logged - self.lost
+        logs = [range(self.logged), *(range(t.start + shift, t.stop + shift) for t in self.told)]
         while self.rows and done < len(self.rows):
-            end = (
-                min(done + log_steps, logged)
-                if done < logged
-                else done + round_steps(done - logged)
-            )
+            if log := next((log for log in logs if done in log), None):
+                size = math.ceil(len(log) / defaults.log_rounds(len(log), one_shot))
+                end = min(done + size, log.stop)
+            else:
+                end = done + round_steps(done - self.logged)
             batches.append(self.rows[done:end])
             done = end
         return batches

@@ -12,6 +12,7 @@ from mbrl_il.errors import InputError, StorageError
 from mbrl_il.problem import Problem
 from mbrl_il.storage.saved_agent import load, stored_config
 from mbrl_il.storage.signature import require_trust
+from mbrl_il.systems.spaces_only import SPACES_ONLY, SpacesOnly
 
 _CHANGEABLE = (
     *("steps", "eval_episodes", "eval_every", "certificate", "real_system", "rehearse"),
@@ -46,8 +47,6 @@ class Resumption:
         self.options = _changed_config(folder, self.config, changes, same_system)
         self.spaces = None
         if inferred and self.options["env"] == LOGGED_SYSTEM:
-            from mbrl_il.logs import SpacesOnly  # it loads DuckDB
-
             problem = load(folder / layout.AGENT).problem
             self.spaces = SpacesOnly(problem.observation_space, problem.action_space)
 
@@ -74,7 +73,8 @@ def _changed_config(
 ) -> dict[str, Any]:
     """A run's config, with the changes that leave its data and checkpoint valid."""
     changed = expanded(config, changes)
-    if config.get("env") == LOGGED_SYSTEM != changed["env"]:  # the logs' system, named at last
+    if config.get("env") in (LOGGED_SYSTEM, SPACES_ONLY) and changed["env"] != config["env"]:
+        # The system behind the logs is named at last.
         changed["kwargs"], same_system = expanded({}, changes).get("kwargs"), True
     for name, value in changed.items():
         before = config.get(name, value)

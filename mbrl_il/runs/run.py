@@ -4,8 +4,9 @@ import os
 import sys
 import time
 import warnings
+from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -28,16 +29,20 @@ from mbrl_il.randomness import derive_rng
 from mbrl_il.regret import Tracker
 from mbrl_il.reports import report
 from mbrl_il.reports.wandb_logger import WandbLogger
+from mbrl_il.runs.asking import ExploringAgent, exploring_agent
 from mbrl_il.runs.evaluation import Evaluator
 from mbrl_il.runs.history import History, read_logs
 from mbrl_il.runs.parts import Parts, UnfitError
 from mbrl_il.runs.rehearsal import rehearse
 from mbrl_il.runs.resuming import Resumption, resume_call
 from mbrl_il.runs.scoring import RowMaker, Scoreboard
+from mbrl_il.runs.telling import read_told
+from mbrl_il.storage.batches import Batches, Told
 from mbrl_il.storage.capture import Anchors
 from mbrl_il.storage.folder import RunFolder, refuse_used
 from mbrl_il.systems.making import copier, fingerprint, refuse_running_statistics
 from mbrl_il.systems.signals import sigterm_as_exit
+from mbrl_il.systems.spaces_only import SPACES_ONLY, SpacesOnly
 from mbrl_il.systems.system import HeldEnv, System
 from mbrl_il.trainer import Round, run_rounds
 
@@ -52,6 +57,12 @@ class Run:
             if row["eval/return"] > -200:
                 break
         run.agent
+
+    A system that cannot be stepped from here takes turns with the run instead:
+
+        run = Run(SpacesOnly(observation_space, action_space), out="runs/rig")
+        run.ask().export("next.onnx")
+        run.tell("monday.csv")
     """
 
     advice = ""  # how to continue, if not from Python
@@ -95,6 +106,8 @@ class Run:
                     self._take_up(logs)
                 self.folder.save_agent(self.agent)
                 self.folder.wait()
+                if isinstance(self.env, SpacesOnly):
+                    self.folder.release()
             self._cleanup = opened.pop_all()
 
     @classmethod
@@ -136,7 +149,9 @@ class Run:
     def __iter__(self) -> Generator[tuple[Round, Row], None, None]:
         if self._started:
             raise InputError("A Run can be iterated once. Continue its folder with Run.resume.")
-        self._started, rounds = True, self._rounds()
+        if self.folder:
+            self.folder.reclaim()
+        self._started, rounds = True, self._rounds(int(self.system.budget))
         try:
             with sigterm_as_exit(), self._cleanup:
                 self._cleanup.push(self._wind_up)
@@ -154,6 +169,28 @@ class Run:
             self._hand_over(stop)
             raise
 
+    def ask(self) -> ExploringAgent:
+        """The policy to run next, exploration included. It has `predict` and `export`."""
+        with self._turn():
+            self._learn_backlog()
+            seed = self._describer.history.seed(self.settings.seed)
+            rng = derive_rng(seed, self._batches.count_ask(), "ask", self.problem.device)
+            with self._computing():
+                return exploring_agent(self._latest_agent(), self._parts, seed, rng)
+
+    def tell(self, log: Any, **options: Any) -> int:
+        """Learn from the steps of `log` that the run does not have, and return how many there are.
+
+        Args:
+            log: Anything that `logs` takes. If it cannot be read, nothing changes.
+            options: `log_columns`, `encoding`, `decimal` and `sheet`, by default the run's.
+        """
+        with self._turn():
+            history, earlier = self._describer.history, self._batches.told
+            told = read_told(log, options, self.settings, self.problem, history, earlier)
+            self._learn_backlog(told if told.new.any() else None)
+        return told.after - told.before
+
     def close(self) -> None:
         """End the run here, and close its env and folder. Leaving its loop does so too."""
         self._started = self._closed = True
@@ -168,14 +205,59 @@ class Run:
         if stop is not None and not hasattr(stop, "agent"):  # it came from the caller's own code
             self._hand_over(stop)
 
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Holds the folder for one `ask` or `tell`."""
+        if self._started:
+            raise InputError("This Run was iterated or closed. Open its folder with Run.resume.")
+        with ExitStack() as held:
+            if folder := self.folder:
+                folder.reclaim()
+                held.callback(lambda: self._closed or folder.release())
+            yield
+
+    def _learn_backlog(self, told: Told | None = None) -> None:
+        """Make rounds of all the rows not yet learned from, with those of `told`. Take no step."""
+        try:
+            with sigterm_as_exit(), ExitStack() as learning, self._computing():
+                if told:
+                    self._batches.add(told)
+                    self._take_in(told)
+                self._describer.train_seconds += self._parts.start_ahead()
+                while len(self.data) < len(self._describer.history.rows or ()):
+                    learning.push(self._wind_up)
+                    deque(self._rounds(self.system.steps), maxlen=0)  # a certificate may end them
+                    learning.close()
+        except (Exception, KeyboardInterrupt, SystemExit) as stop:
+            self.close()  # the components may be in the middle of a round
+            self._hand_over(stop)
+            raise
+
+    def _take_in(self, told: Told) -> None:
+        """Its new rows become real steps that are not yet learned from, and spend no budget."""
+        history, system = self._describer.history, self.system
+        if rows := told.beyond(system.steps):
+            if self.folder:
+                self.folder.append(rows)
+            system.steps += len(rows)
+            stored = Transitions.concatenate([history.rows, rows]) if history.rows else rows
+            history = replace(history, rows=stored)
+        steps = range(told.before, told.after)
+        self._describer.history = replace(history, told=(*history.told, steps))
+        system.budget += len(steps)
+
     def _build(self, settings: Settings, logs: Transitions | None) -> None:
         problem, env, budget = self.problem, self.env, settings.steps + len(logs or ())
-        if not budget and settings.logs is None:
+        if isinstance(env, SpacesOnly):  # `steps` says only how much data to expect
+            settings = replace(settings, steps=0)
+            if settings.env != LOGGED_SYSTEM:
+                settings = replace(settings, env=SPACES_ONLY, kwargs=env.arguments())
+        elif not budget and settings.logs is None:
             raise InputError("With steps=0 there is nothing to learn from, unless you give logs.")
         self.settings = settings = fill_defaults(settings, problem, budget)
         self.system = System(env, problem, budget=settings.steps, limit=settings.episode_limit)
         self.system.before_reset = self._between_episodes
-        self.data, self.rows = Dataset(), list[Row]()
+        self.data, self.rows, self._batches = Dataset(), list[Row](), Batches(None, problem)
         self._describer = RowMaker(History(logs, len(logs or ())), settings)
         self._perception = Perception(problem, settings.memory, gates=settings.ignore_useless)
         with self._computing():
@@ -191,14 +273,20 @@ class Run:
         evaluator = Evaluator(env, problem, self.system.episode_limit, copy=copy, seen=self.data)
         self._scores = Scoreboard(evaluator, episodes, self._latest_agent())
 
+    @property
+    def _awaits_data(self) -> bool:
+        return isinstance(self.env, SpacesOnly) and not self._describer.history.rows
+
     def _rehearse(self) -> None:
-        if self.settings.rehearse and (left := self.settings.steps - self.system.steps):
+        left = self._round_steps(0) if self._awaits_data else self.system.budget - self.system.steps
+        if self.settings.rehearse and left:
             with self._computing():
-                steps = min(self._round_steps(0), left)
+                steps = int(min(self._round_steps(0), left))
                 rehearse(self.settings, self._parts.view.problem, self._parts.components, steps)
 
     def _new_folder(self, out: Any) -> Path | None:
-        if out is True or (out is None and self._held.real and self.settings.steps):
+        costly = self._awaits_data or (self._held.real and self.settings.steps)
+        if out is True or (out is None and costly):
             name = "logs" if self.settings.env == LOGGED_SYSTEM else self.settings.env
             out = layout.new_folder(
                 name if isinstance(name, str) else type(self.env.unwrapped).__name__
@@ -218,10 +306,15 @@ class Run:
             history.real_steps(len(rows)),
             folder.journal.append,
         )
-        if self.system.steps > self.settings.steps:
+        self._batches = Batches(folder.path, problem)
+        for told in self._batches.told:  # a kill may have kept the last one from the journal
+            self._take_in(told)
+        if isinstance(self.env, SpacesOnly):
+            self.system.budget = self.system.steps
+        if (excess := self.system.steps - self.system.budget) > 0:
             raise InputError(
-                f"The run has taken {self.system.steps} real steps. steps is the total, so it "
-                f"cannot be {self.settings.steps}."
+                f"The run has taken {self.settings.steps + excess} real steps. steps is the total, "
+                f"so it cannot be {self.settings.steps}."
             )
         progress, best = (
             folder.restore(self._parts_of, problem.device),
@@ -247,14 +340,14 @@ class Run:
             self._parts.install()
         return self._parts.anchors
 
-    def _learned_rounds(self) -> Iterator[Round]:
+    def _learned_rounds(self, steps: int) -> Iterator[Round]:
         """Algorithm 1. It goes on with the new parts whenever the view has changed."""
         settings, history, view = self.settings, self._describer.history, None
         while view is not self._parts.view:
             view = self._parts.view
             for round in run_rounds(
                 *(self.collector, self.learner, self.planner, self.data),
-                steps=settings.steps,
+                steps=steps,
                 round_steps=self._round_steps,
                 seed=history.seed(settings.seed),
                 backlog=history.backlog(len(self.data), self._round_steps, self.learner.one_shot),
@@ -285,16 +378,17 @@ class Run:
         self._describer.add_findings(row, perception.row(), finite=self.problem.pairs > 0)
         return agent
 
-    def _rounds(self) -> Iterator[tuple[Round, Row]]:
+    def _rounds(self, steps: int) -> Iterator[tuple[Round, Row]]:
+        """Until all the rows are learned from, and there are `steps` real ones."""
         settings, scores, history = self.settings, self._scores, self._describer.history
         self._wandb.open(as_config(settings), self.folder.path if self.folder else None, self.rows)
         self._describer.train_seconds += self._parts.start_ahead()
         eval_seconds = scores.seconds
-        for round in self._learned_rounds():
+        for round in self._learned_rounds(steps):
             round.seconds["collect"] -= scores.seconds - eval_seconds
             row = self._describer.row(round, self.data, self.trackers, scores.evaluator.steps)
             agent, certified = self._perceive(round, row), bool(row.get("certificate/met"))
-            spent = len(self.data) >= history.logged and row["real_steps"] >= settings.steps
+            spent = len(self.data) >= history.logged and row["real_steps"] >= steps
             last = certified or spent
             due = scores.episodes != 0 and (last or round.index % settings.eval_every == 0)
             scores.add(round, row, agent, evaluate=due)

@@ -7,9 +7,11 @@ from typing import Any
 from tqdm import auto, std
 
 from mbrl_il.agent import Agent
+from mbrl_il.errors import InputError
 from mbrl_il.metrics import Row
 from mbrl_il.runs.run import Run
 from mbrl_il.systems.signals import sigterm_as_exit
+from mbrl_il.systems.spaces_only import SpacesOnly
 
 # What the bar shows: the first of these that any round has given. None is the agent's return.
 _SHOWN = {
@@ -37,6 +39,10 @@ def train(
         options: `steps`, `seed`, `gamma`, `eval_episodes`, `learner`, `loss`, `planner`,
             `collector`, `reward`, `terminated`, `device` and the rest of `runs.settings.Settings`.
     """
+    if isinstance(env, SpacesOnly) and options.get("logs") is None:
+        raise InputError(
+            "SpacesOnly cannot be stepped. Give `logs`, or make a Run and use its ask and tell."
+        )
     with sigterm_as_exit():
         return finish(Run(env, out=out, **options), progress)
 
@@ -52,7 +58,7 @@ def resume(out: str | Path, *, progress: bool | None = None, **changes: Any) -> 
 
 
 def finish(run: Run, progress: bool | None) -> Agent:
-    total, done = run.settings.steps, run.system.steps
+    total, done = int(run.system.budget), run.system.steps
     counted, latest = "real steps" if total else "logged steps", Row()
     with (
         run,

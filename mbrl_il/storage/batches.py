@@ -23,7 +23,7 @@ _ASKS = "asks"
 
 @dataclass(frozen=True)
 class Told:
-    name: str  # of the file
+    name: str | None  # of the file
     rows: Transitions
     new: np.ndarray  # whether each row was new: [rows]
     before: int  # the run's real steps before these
@@ -44,10 +44,6 @@ class Batches:
         self._path, self._asks = folder and folder / layout.BATCHES, 0
         files = sorted(self._path.glob("[0-9]*.safetensors")) if self._path else []
         self.told = [told for file in files if (told := _read(file, problem))]
-
-    @property
-    def steps(self) -> int:
-        return sum(told.after - told.before for told in self.told)
 
     def add(self, told: Told) -> None:
         arrays = {"rows": told.rows.to_matrix().numpy(force=True), "new": told.new}

@@ -49,10 +49,11 @@ def refuse_used(path: Path) -> None:
 
 
 class RunFolder:
-    """Holds the folder's lock until `close`."""
+    """Holds the folder's lock until `close` or `release`."""
 
     journal: Journal
     _written: Future | None
+    _left_as: list | None = None  # while it is released
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -109,6 +110,13 @@ class RunFolder:
                 if (self.path / name).exists():
                     shutil.copyfile(self.path / name, kept / name)
         return kept
+
+    def append(self, rows: Transitions) -> None:
+        """Add steps that were taken elsewhere to the journal, and wait until they are on disk."""
+        columns = {"action_mask": rows.action_mask}
+        fields = {name: c.numpy(force=True) for name, c in columns.items() if c is not None}
+        self.journal.append(rows.to_matrix().numpy(force=True), **fields)
+        self.journal.sync()
 
     def stored_agent(self, device: str) -> Agent | None:
         """The best agent so far, if there is one that can be read."""
@@ -195,6 +203,32 @@ class RunFolder:
     def complete_log(self, rows: list[Row]) -> None:
         self.wait()
         write_atomically(self.path / layout.METRICS, as_lines(rows))
+
+    def release(self) -> None:
+        """Let other processes write, until `reclaim`. Days may lie between two batches."""
+        self.wait()
+        self._left_as = self._stamp()
+        self._opened.close()
+
+    def reclaim(self) -> None:
+        if self._left_as is not None:
+            with ExitStack() as opened:
+                opened.enter_context(locked(layout.existing_run(self.path)))
+                if self._stamp() != self._left_as:
+                    raise InputError(
+                        f"The run in {self.path} has gone on elsewhere since this object last "
+                        "used it. Open it again with Run.resume."
+                    )
+                self.journal.open_at_end()
+                opened.callback(self.journal.close)
+                self._opened, self._left_as = opened.pop_all(), None
+
+    def _stamp(self) -> list:
+        """It changes with every step, round or log that is added."""
+        paths = [self.journal.path, self.path / layout.CHECKPOINT]
+        paths += sorted(self.path.glob(f"{layout.BATCHES}/*.safetensors"))
+        sizes = [path.stat().st_size for path in paths if path.exists()]
+        return [sizes, len(read_rows(self.path / layout.METRICS))]
 
     def close(self) -> None:
         with self._opened:

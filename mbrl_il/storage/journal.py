@@ -119,7 +119,7 @@ class Journal:
             self._write(self._sound)
         self.rows, self._episodes = len(self._sound), self._sound["episode"].max(initial=-1) + 1
         del self._sound
-        self._open_at_end()
+        self.open_at_end()
 
     def append(self, matrix: np.ndarray, **fields: np.ndarray) -> None:
         """`fields` are [rows, width]. One that the file lacks is added, as 0 in earlier rows."""
@@ -166,7 +166,7 @@ class Journal:
         with self._file, suppress(StorageError):
             self.count()
 
-    def _open_at_end(self) -> None:
+    def open_at_end(self) -> None:
         with writing(self.path):
             self._file = self.path.open("r+b", buffering=0)
             self._file.seek(self._start + self.rows * self._dtype.itemsize)
@@ -188,7 +188,7 @@ class Journal:
                 self.header["fields"] = fields
                 self._lay_out()
                 self._episodes = episodes
-                self._open_at_end()
+                self.open_at_end()
 
     def _guess_masks(self, content: bytes) -> None:
         """Without a header, only the checksums tell whether the rows hold masks."""

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from mbrl_il.errors import InputError
 
+SPACES_ONLY = "mbrl_il.SpacesOnly"  # as a config names it
 _ARGUMENTS = {
     "Box": ("low", "high", "shape", "dtype"),
     "Discrete": ("n", "start", "dtype"),

@@ -10,9 +10,10 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 import mbrl_il
 from envs.forklift import Forklift, shuttle
 from mbrl_il import FiniteMDP
+from mbrl_il.cli import main
 from mbrl_il.core import Collector, Plan, Planner, Policy
 from mbrl_il.errors import EnvError, InputError
-from mbrl_il.logs import read_transitions, write_transitions
+from mbrl_il.logs import SpacesOnly, read_transitions, write_transitions
 from mbrl_il.policies import ZeroValue
 
 pytestmark = pytest.mark.filterwarnings("error:.*(stopped in round|not restored|cannot be saved)")
@@ -238,7 +239,8 @@ def test_load_and_export_keep_the_masks(forklift, tmp_path):
     file = loaded.export(tmp_path / "policy.onnx")
     assert np.array_equal(onnx_actions(file, obs=obs), learned)
     assert np.array_equal(onnx_actions(file, obs=obs, action_mask=masks), given)
-    program = torch.export.load(loaded.export(tmp_path / "policy.pt2", mask_input=True)).module()
+    assert main(["export", str(forklift.folder), "--mask-input"]) == 0
+    program = torch.export.load(forklift.folder / "policy.pt2").module()
     assert np.array_equal(program(torch.tensor(obs), torch.tensor(masks)), given)
 
 
@@ -419,3 +421,18 @@ def test_a_set_state_needs_a_way_to_its_mask():
 
     with pytest.raises(EnvError, match="After 0 steps.*Give the env action_masks"):
         mbrl_il.train(Silent, steps=50, collector=generative("uniform"), **QUICK)
+
+
+def test_the_policy_that_ask_gives_explores_within_the_masks(forklift, tmp_path):
+    spaces = SpacesOnly(Forklift().observation_space, Discrete(4))
+    obs, masks = np.tile(np.float32([0.5, 0]), (300, 1)), np.tile([False, True] * 2, (300, 1))
+    with mbrl_il.Run(spaces, out=tmp_path / "run") as run:
+        assert set(run.ask().predict(obs, None, True, action_masks=masks)[0]) == {1, 3}
+        write_transitions(tmp_path / "log.csv", forklift.data.all()[:100], forklift.problem)
+        run.tell(tmp_path / "log.csv")
+        policy = run.ask()
+    action, state = policy.predict(obs, None, True)
+    assert set(action) == {0, 1}  # between the bays it can only drive
+    file, inputs = policy.export(tmp_path / "p.onnx"), {"obs": obs, "state": 0 * state}
+    assert set(onnx_actions(file, **inputs)) == {0, 1}
+    assert set(onnx_actions(file, **inputs, action_mask=masks)) == {1, 3}

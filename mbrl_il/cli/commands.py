@@ -100,7 +100,7 @@ def init(folder: str, config: str | None = None, **flags: Any) -> None:
     print(f"Next: {_command('ask', folder, 'next.onnx')}")
 
 
-def ask(folder: str, file: str, trust: bool = False) -> None:
+def ask(folder: str, file: str, trust: bool = False, mask_input: bool = False) -> None:
     layout.existing_run(folder)
 
     from mbrl_il.exporting import is_onnx
@@ -108,7 +108,7 @@ def ask(folder: str, file: str, trust: bool = False) -> None:
     is_onnx(file)  # before any learning
     with closing(mbrl_il.Run.resume(folder, trust=trust)) as run:
         run.advice = _command("ask", folder, file)
-        print(run.ask().export(file))
+        print(run.ask().export(file, mask_input=mask_input))
 
 
 def tell(folder: str, log: str, trust: bool = False, **flags: Any) -> None:
@@ -134,12 +134,15 @@ def eval(folder: str, kwargs: str = "{}", json: bool = False, **flags: Any) -> N
     print(dumps(test) if json else f"{describe_return(test).capitalize()}.")
 
 
-def export(folder: str, file: str | None = None, trust: bool = False) -> None:
+def export(
+    folder: str, file: str | None = None, trust: bool = False, mask_input: bool = False
+) -> None:
     run = layout.existing_run(folder)
 
     from mbrl_il.storage.saved_agent import load_trusted
 
-    print(load_trusted(run, trust=trust).export(file or run / "policy.pt2"))
+    agent = load_trusted(run, trust=trust)
+    print(agent.export(file or run / "policy.pt2", mask_input=mask_input))
 
 
 def report(**flags: Any) -> None:

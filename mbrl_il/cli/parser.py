@@ -12,6 +12,7 @@ from mbrl_il.config.settings import SLOTS, Settings
 
 PLAIN_AXES = ("action_noise", "action_delay", "transition_noise", "seed")  # of `rank --grid`
 _OF_AN_ENV = ("env", "kwargs", "steps", "real_system", "eval_episodes", "eval_every")
+_MASK_INPUT = "make the file require an action mask, as the input action_mask"
 _TRUST = "run the code that someone else's folder names"
 _ABOUT = """\
 Model-based reinforcement learning from few real steps.
@@ -149,6 +150,7 @@ def _export(parser: _Parser) -> None:
     """
     parser.add("folder", "DIR", "the run folder")
     parser.add("file", "FILE", "(default: DIR/policy.pt2)", nargs="?")
+    parser.switch("--mask-input", _MASK_INPUT)
     parser.switch("--trust", _TRUST)
 
 
@@ -184,6 +186,7 @@ def _ask(parser: _Parser) -> None:
     """
     parser.add("folder", "DIR", "the run folder, which `init` begins")
     parser.add("file", "FILE", "ending in .onnx, or .pt2 for torch")
+    parser.switch("--mask-input", _MASK_INPUT)
     parser.switch("--trust", _TRUST)
 
 

@@ -5,9 +5,11 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
@@ -150,6 +152,22 @@ def test_a_later_policy_still_explores_whatever_the_components(env, options):
     assert len(set(chosen)) >= min(getattr(env.action_space, "n", 100), 100)
 
 
+def test_a_told_mask_is_learned_and_a_given_one_obeyed():
+    env = gym.make("Taxi-v4")
+    run, rows = begin(env), steps(env, 100)
+    told(run, "a.csv", rows)
+    policy, obs, mask = Run.resume("run").ask(), rows.obs[:, 0].numpy(), rows.action_mask.numpy()
+    session = onnxruntime.InferenceSession(policy.export("next.onnx"))
+    inputs = {"obs": obs, "state": np.zeros((100, 3), np.float32)}
+    unusual = np.tile(np.bool_([0, 0, 0, 0, 1, 1]), (100, 1))
+    for chosen, legal in (
+        (session.run(None, inputs)[0], mask),
+        (session.run(None, inputs | {"action_mask": unusual})[0], unusual),
+        (policy.predict(obs, action_masks=unusual)[0], unusual),
+    ):
+        assert legal[np.arange(100), chosen].all() and len(set(chosen)) > 1
+
+
 @pytest.mark.parametrize("env", [Chain(), Slider()])
 def test_each_step_counts_once_however_its_logs_are_cut(env):
     run, a, b = (
@@ -235,6 +253,17 @@ def test_a_kill_at_any_moment_of_tell_loses_nothing_and_doubles_nothing():
         assert timeless(mbrl_il.load(folder).metrics) == timeless(whole.agent.metrics)
 
 
+def test_an_interrupted_tell_says_how_to_go_on(monkeypatch):
+    run = begin(Chain())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as stop:
+        patch.setattr(mbrl_il.ValueIteration, "update", Mock(side_effect=KeyboardInterrupt))
+        told(run, "a.csv", steps(Chain(), 30))
+    assert "30 real steps" in stop.value.__notes__[0]
+    with pytest.raises(InputError, match="Run.resume"):
+        run.ask()
+    assert len(mbrl_il.resume("run").data) == 30
+
+
 def test_a_run_that_another_has_overtaken_refuses_to_write():
     run = begin(Chain())
     told(Run.resume("run"), "a.csv", steps(Chain(), 30))
@@ -285,6 +314,12 @@ def test_the_command_line_alone_begins_asks_and_tells(capsys):
     assert main(["init", "logged", "--logs", "batch.csv", *words[:2]]) == 0
     assert main(["tell", "logged", "batch.csv"]) == 0 and main(["ask", "logged", "a.onnx"]) == 0
     assert len(mbrl_il.load("logged").data) == 500
+
+    write_transitions("first.csv", steps(Chain(), 100), begin(Chain(), False).problem)
+    write_transitions("second.csv", steps(Chain(), 50, 1), begin(Chain(), False).problem)
+    assert main(["train", "--logs", "first.csv", "--out", "alone"]) == 0
+    assert main(["tell", "alone", "second.csv"]) == 0 and main(["resume", "alone"]) == 0
+    assert len(mbrl_il.load("alone").data) == 150
 
 
 @pytest.mark.parametrize(

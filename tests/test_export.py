@@ -1,9 +1,10 @@
 """Exported files, as the program on a rig runs them."""
 
+import re
 import subprocess
 import sys
 import zipfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -35,6 +36,18 @@ print(session.run(["action"], {"obs": numpy.float32([[0.6, 0.8, 3.0]])})[0].item
 @pytest.fixture(autouse=True)
 def working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def fast_exporter_only(request, monkeypatch):
+    """A shipped policy that needed the slow one would make every `ask` wait for seconds."""
+    if not re.search("newer_exporter|refused", request.node.name):
+        monkeypatch.setattr(torch.onnx, "export", partial(older_only, torch.onnx.export))
+
+
+def older_only(export, *args, dynamo, **options):
+    assert not dynamo
+    return export(*args, dynamo=dynamo, **options)
 
 
 def opened(agent, name="policy.onnx"):
@@ -106,6 +119,13 @@ def test_every_space_is_exported_and_no_input_gives_an_action_outside_it(observa
     wild = np.random.default_rng(0).choice(WILD, (200, codec.width))
     (found,) = policy(shaped(wild, observations))
     assert gym.vector.utils.batch_space(actions, 200).contains(found)
+
+
+def test_a_reading_far_from_zero_loses_no_precision():
+    warm = gym.wrappers.TransformObservation(Slider(), lambda x: x + 330, spaces.Box(0, 400, (1,)))
+    agent = mbrl_il.train(warm, **BRIEF | {"steps": 60})
+    rows = agent.data.all().obs.numpy()
+    np.testing.assert_allclose(opened(agent)(rows)[0], agent.predict(rows)[0], 0, 2e-6)
 
 
 @pytest.mark.parametrize("name", ["policy.onnx", "policy.pt2"])

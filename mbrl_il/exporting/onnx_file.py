@@ -15,13 +15,12 @@ import onnxruntime
 import torch
 from gymnasium import spaces
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from mbrl_il.exporting.noise import Untraceable
 from mbrl_il.exporting.program import Program
+from mbrl_il.exporting.tracing import ROWS, Tracing
 
 _OPSET, _IR_VERSION = 18, 8  # onnxruntime has run these since 1.14
-_TRACED_ROWS = 29  # a prime that few widths are a multiple of
 
 
 def serialise(program: Program) -> bytes:
@@ -50,7 +49,7 @@ class _Shaped(torch.nn.Module):
     def forward(self, obs: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         problem = self.program.problem
         rows = obs if len(self.obs_shape) == 1 else obs.reshape(-1, problem.observations.width)
-        with _FixedWidths() if torch.jit.is_tracing() else nullcontext():
+        with Tracing() if torch.jit.is_tracing() else nullcontext():
             action, *state = self.program(rows, *others)
         if len(shape := problem.action_space.shape or ()) != 1:
             action = action.reshape(-1, *shape)
@@ -61,21 +60,6 @@ class _Shaped(torch.nn.Module):
 
     def shaped(self, obs: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         return obs.reshape(-1, *self.obs_shape), *others
-
-
-class _FixedWidths(TorchFunctionMode):
-    """The tracer makes every size a tensor, on which no code may branch. Only the batch varies."""
-
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        found = func(*args, **kwargs or {})
-        if not isinstance(found, torch.Size):
-            return found
-        with warnings.catch_warnings(action="ignore"):
-            sizes = [int(size) for size in found]
-        pairs = zip(sizes, found, strict=True)
-        return torch.Size([size if size % _TRACED_ROWS or not size else it for size, it in pairs])
 
 
 def _by_tracing(module: _Shaped, inputs: tuple[Tensor, ...], **options: Any) -> onnx.ModelProto:
@@ -101,7 +85,7 @@ def _by_export(module: _Shaped, inputs: tuple[Tensor, ...], **options: Any) -> o
 
 def _checked(program: Program, convert: Callable[..., onnx.ModelProto]) -> bytes:
     module, names = _Shaped(program).eval(), list(program.examples)
-    inputs = module.shaped(*program.sample(_TRACED_ROWS))
+    inputs = module.shaped(*program.sample(ROWS))
     model = convert(
         module, inputs, input_names=names, output_names=program.outputs, opset_version=_OPSET
     )

@@ -16,6 +16,7 @@ from mbrl_il.randomness import Rng, uniform
 MAX_COLUMNS = 2048
 MAX_FEATURES = 16_384  # a network's inputs: one for each number, or each value of a discrete one
 MAX_EXACT_INTEGER = 2**24  # float32 holds every integer up to here
+_SMALL = 4  # values of a column, up to which one gather beats an operation for each column
 
 Path = tuple[int | str, ...]
 
@@ -50,6 +51,12 @@ class Codec:
         self.categorical = [column for column, size in enumerate(self.sizes) if size]
         self.finite = not self.continuous
         self.count = math.prod(self.sizes)  # the number of distinct values; 0 unless finite
+        self._one_hot = None  # for many small columns: each feature's column and value
+        if len(self.categorical) > 2 and sum(self.sizes) <= _SMALL * len(self.categorical):
+            pairs = [(c, value) for c in self.categorical for value in range(self.sizes[c])]
+            self._one_hot = tuple(
+                torch.tensor(each, device=device) for each in zip(*pairs, strict=True)
+            )
 
     @cached_property
     def feature_width(self) -> int:
@@ -130,9 +137,13 @@ class Codec:
             return rows
         parts = [rows[..., self.continuous]] if self.continuous else []
         digits = rows - self.low
-        for column in self.categorical:
-            values = torch.arange(self.sizes[column], device=rows.device)
-            parts.append((digits[..., column, None] == values).to(rows.dtype))
+        if self._one_hot:
+            columns, values = self._one_hot
+            parts.append((digits.index_select(digits.dim() - 1, columns) == values).to(rows.dtype))
+        else:
+            for column in self.categorical:
+                values = torch.arange(self.sizes[column], device=rows.device)
+                parts.append((digits[..., column, None] == values).to(rows.dtype))
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
     def centred(self, rows: Tensor) -> Tensor:

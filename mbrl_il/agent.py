@@ -20,6 +20,7 @@ from mbrl_il.metrics import Row, describe_return, last_test
 from mbrl_il.outliers import Screen
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, derive_rng
+from mbrl_il.shielding.pid import PID
 from mbrl_il.view import View
 
 _LOOP = """
@@ -52,7 +53,9 @@ class Agent:
     def __post_init__(self) -> None:
         self.view = self.view or View(self.problem)
         self._rng = derive_rng(0, self.round, "predict", self.problem.device)
-        self._carried_width = self.view.carried_width
+        self.carried_width = self.view.carried_width
+        if isinstance(self.policy, PID):
+            self.carried_width = self.policy.memory_width
         self._exported_rng: Rng | None = None
         codec = self.problem.observations
         discrete, largest = np.array(codec.sizes) > 0, np.finfo(np.float32).max
@@ -93,7 +96,7 @@ class Agent:
         rows = self._encode(observation)
         obs = torch.from_numpy(rows.reshape(-1, rows.shape[-1])).to(self.problem.device)
         carried = None
-        if self._carried_width:
+        if self.carried_width:
             carried = obs.new_tensor(self._carried(state, episode_start, len(obs)))
         mask = None if action_masks is None else self._masks(action_masks, len(obs))
         with torch.no_grad():
@@ -107,6 +110,8 @@ class Agent:
     ) -> tuple[Tensor, Any]:
         """`predict` on rows, unchecked: the actions, and what the next step needs. See `View`."""
         view, actions = self.view, self.problem.actions
+        if isinstance(self.policy, PID):  # it carries an integrator, in place of the window
+            return self.policy.step(obs, carried)
         state = view.recall(obs, carried)
         chosen = self.policy.act(state, rng) if mask is None else self._masked.act(state, rng, mask)
         if view.window:
@@ -124,8 +129,8 @@ class Agent:
             seen = self.data.sample(256, derive_rng(0, device=rows.device.type))
             rows = torch.cat([rows, seen.obs])
         examples = {"obs": rows}
-        if self._carried_width:
-            begun = rows.new_zeros(len(rows), self._carried_width)
+        if self.carried_width:
+            begun = rows.new_zeros(len(rows), self.carried_width)
             with torch.no_grad():
                 examples["state"] = self.step(rows.roll(1, 0), begun)[1]
         optional = not mask_input and is_onnx(path) and isinstance(self.policy, MaskedPolicy)
@@ -138,7 +143,8 @@ class Agent:
 
         rng, left_out = self._exported_rng, ["action_mask"] if optional else []
         options: dict[str, Any] = {"name": self._name, "optional": left_out, "rng": rng}
-        return export(Program(step, self.problem, examples, view=self.view, **options), path)
+        view = None if isinstance(self.policy, PID) else self.view
+        return export(Program(step, self.problem, examples, view=view, **options), path)
 
     @property
     def _name(self) -> str:
@@ -162,7 +168,7 @@ class Agent:
                 "This agent acts on the last few steps, so `predict` needs the state that it "
                 f"returned last time, or `episode_start`. Write the loop like this:\n{_LOOP}"
             )
-        shape = count, self._carried_width
+        shape = count, self.carried_width
         try:
             carried = np.zeros(shape) if state is None else np.array(state, float).reshape(shape)
             carried[np.broadcast_to(np.asarray(episode_start, bool).ravel(), count)] = 0

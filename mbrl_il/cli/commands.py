@@ -64,8 +64,11 @@ def _carry_out(start: Callable[[], "Run"]) -> None:
 
 def _describe(agent: "Agent") -> None:
     from mbrl_il.reports.record import diagnose
+    from mbrl_il.reports.safeguards import describe_safeguards
 
     last = agent.metrics[-1]
+    if said := describe_safeguards(agent.metrics):
+        print(" ".join(said))
     if "memory/finding" in last:
         print(last["memory/finding"])
     print(diagnose(agent.metrics).sentence)

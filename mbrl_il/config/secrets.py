@@ -29,7 +29,7 @@ _SB3_CHOICES = ("algorithm", "policy", "ent_coef", "target_entropy", "train_freq
 _LOG_FORMAT = ("log_columns", "encoding", "decimal", "sheet", "discrete")
 _CHOICES = ("device", "round_steps", "memory", "distribution", UNWRITTEN, *_SB3_CHOICES)
 _NAME = re.compile(r"[\w.-]+(:[\w.-]+)?(/[\w.-]+)?")  # an import path or an env's id
-_NAMED = (*COMPONENTS, *ENVS, "reward", "terminated")
+_NAMED = (*COMPONENTS, *ENVS, "reward", "terminated", "baseline", "limits")
 _LABELS = (("group",), ("wandb",), ("logs",))
 # Numbers are shown, as they are what runs are compared by. But a PIN is a number too.
 _SECRET_NUMBER = re.compile(r"pass(w|ph|$)|pwd|secret|token|auth|((?<![a-z])pin|key|code)$", re.I)

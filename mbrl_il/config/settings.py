@@ -69,6 +69,12 @@ class Settings:
     )
     reward: Any = _option(None, "PATH", "a known reward function of (s, a, s') (default: learned)")
     terminated: Any = _option(None, "PATH", "a known termination function (default: learned)")
+    baseline: Any = _option(
+        None, "PATH", "your controller, to start from and to beat: an import path or a run folder"
+    )
+    limits: Any = _option(
+        None, "JSON", "not to cross, as in '{obs_1: [null, 335]}', or a function of (s, a, s')"
+    )
     logs: Any = _option(None, "FILE", "logged transitions to learn from before any real step")
     log_columns: dict | None = _option(None, "JSON", "maps our column names to those of the logs")
     encoding: str | None = _option(None, "NAME", "of a text log, such as cp1252 (default: UTF-8)")

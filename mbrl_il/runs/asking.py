@@ -15,6 +15,7 @@ from mbrl_il.masking.rounds import explorer_of, wishing
 from mbrl_il.process import seeded
 from mbrl_il.randomness import Rng
 from mbrl_il.runs.parts import Parts
+from mbrl_il.shielding.shield import Shield, ShieldedPolicy, bare
 from mbrl_il.trainer import Trainer
 
 
@@ -28,11 +29,12 @@ class ExploringAgent(Agent):
 
     stints: Stints
     rng: Rng
+    shield: Shield | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._rng = self._exported_rng = self.rng
-        self._carried_width += self.stints.width
+        self.carried_width += self.stints.width
 
     def __repr__(self) -> str:
         return f"ExploringAgent({self._name} of round {self.round})"
@@ -60,6 +62,9 @@ class ExploringAgent(Agent):
         if mask is not None or isinstance(self.policy, MaskedPolicy):
             legal = partial(self._masked.redraw, mask=mask, rng=rng)
         action, turn = self.stints.step(state, turn, rng, legal)
+        if self.shield:
+            action = self.shield.forward(state, action, rng)[0]
+            action = legal(self.shield.backup, state, action) if legal else action
         if view.window:
             turn = torch.cat([view.carry(state, action.clamp(actions.low, actions.high)), turn], 1)
         return action, turn
@@ -76,12 +81,15 @@ def exploring_agent(latest: Agent, parts: Parts, seed: int, rng: Rng) -> Explori
         raise InputError("`ask` gives a policy, and this run's collector sets the env's state.")
     trainer = Trainer(problem, parts.learner, parts.planner, data, seed, parts.view, parts.masks)
     with seeded(rng), torch.no_grad():
-        exploration = trainer.prepare(collector, rng)
-    explorer = (exploration and exploration.policy) or explorer_of(exploration, problem)
+        exploration = trainer.prepare(parts.warden or collector, rng)
+    explorer = bare((exploration and exploration.policy) or explorer_of(exploration, problem))
     explorer = without_search(getattr(collector, "explorer", None), explorer)
     share = exploration.share if exploration else 0.0
     if share and not len(data) and parts.settings.simulator is None:
         share = 1.0  # an untrained policy has nothing to show
-    stints = Stints(wishing(latest.policy), explorer, share, problem.actions, len(data))
+    stints = Stints(
+        bare(own := wishing(latest.policy)), explorer, share, problem.actions, len(data)
+    )
     shared = {field.name: getattr(latest, field.name) for field in fields(Agent)}
-    return ExploringAgent(**shared, stints=stints, rng=rng)
+    shield = own.shield if isinstance(own, ShieldedPolicy) else None
+    return ExploringAgent(**shared, stints=stints, rng=rng, shield=shield)

@@ -201,7 +201,7 @@ class _Actor:
         self.visited: set[int | str] = set()
 
     def begin(self, episodes: int) -> None:
-        self._carried = torch.zeros(episodes, self.view.carried_width, device=self.problem.device)
+        self._carried = torch.zeros(episodes, self.agent.carried_width, device=self.problem.device)
 
     def __call__(
         self, observations: Sequence, masks: Sequence, episodes: Sequence[int] = ()

@@ -9,6 +9,9 @@ from mbrl_il.identification.perception import Perception
 from mbrl_il.masking.learning import MaskLearner
 from mbrl_il.policies import ExternalPolicy
 from mbrl_il.runs.rehearsal import share_state
+from mbrl_il.runs.safeguards import Safeguards
+from mbrl_il.shielding.planners import LimitedPlanner
+from mbrl_il.shielding.warden import Warden
 from mbrl_il.storage.capture import Anchors
 from mbrl_il.systems.system import System
 from mbrl_il.trainer import Trainer
@@ -29,6 +32,7 @@ class Parts:
         system: System,
         data: Dataset,
         logs: Transitions | None,
+        safeguards: Safeguards,
     ) -> None:
         self.settings, self.view, self.system = settings, view, system
         self.data, self.logs, problem = data, logs, view.problem
@@ -38,8 +42,13 @@ class Parts:
             from mbrl_il.simulators.head_start import HeadStart  # few runs need that package
 
             self._head_start = HeadStart(settings, view, system.env, self.components, logs)
+        self.safeguards = safeguards
+        self.components["planner"] = safeguards.around(self.components["planner"], problem)
         self.collector, self.learner, self.planner, self.trackers = self.components.values()
         self.collector.system, self.masks = system, MaskLearner(problem)
+        self.warden = None
+        if isinstance(self.planner, LimitedPlanner):
+            self.warden = Warden(self.collector, self.planner, safeguards.reported)
         outside = {"problem": problem, "system": system, "env": system.env, "data": data}
         outside |= {"observations": problem.observations, "actions": problem.actions}
         self.anchors = Anchors(self.components | {"masks": self.masks}, outside)
@@ -71,7 +80,7 @@ class Parts:
         if view.is_plain and self.view.is_plain:
             self.view = view
             return self
-        return Parts(self.settings, view, self.system, self.data, self.logs)
+        return Parts(self.settings, view, self.system, self.data, self.logs, self.safeguards)
 
     def caught_up(self, view: View, seed: int) -> "Parts":
         """Components for `view` that know all the data: these, if they can be kept.

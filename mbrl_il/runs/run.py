@@ -17,7 +17,7 @@ from mbrl_il.config import layout
 from mbrl_il.config.settings import LOGGED_SYSTEM, Settings
 from mbrl_il.config.text import as_config, expanded
 from mbrl_il.config.wiring import fill_defaults, make_problem, shipped_only
-from mbrl_il.core import Collector, Model, ModelLearner, Plan, Planner
+from mbrl_il.core import Collector, Model, ModelLearner, Plan, Planner, Policy
 from mbrl_il.data import Dataset, Transitions
 from mbrl_il.defaults import round_schedule
 from mbrl_il.errors import InputError, StorageError
@@ -35,8 +35,10 @@ from mbrl_il.runs.history import History, read_logs
 from mbrl_il.runs.parts import Parts, UnfitError
 from mbrl_il.runs.rehearsal import rehearse
 from mbrl_il.runs.resuming import Resumption, resume_call
+from mbrl_il.runs.safeguards import Safeguards
 from mbrl_il.runs.scoring import RowMaker, Scoreboard
 from mbrl_il.runs.telling import read_told
+from mbrl_il.shielding.planners import ShieldedPlanner
 from mbrl_il.storage.batches import Batches, Told
 from mbrl_il.storage.capture import Anchors
 from mbrl_il.storage.folder import RunFolder, refuse_used
@@ -259,9 +261,15 @@ class Run:
         self.system.before_reset = self._between_episodes
         self.data, self.rows, self._batches = Dataset(), list[Row](), Batches(None, problem)
         self._describer = RowMaker(History(logs, len(logs or ())), settings)
-        self._perception = Perception(problem, settings.memory, gates=settings.ignore_useless)
         with self._computing():
-            self._parts = Parts(settings, self._perception.view, self.system, self.data, logs)
+            guards = self._safeguards = Safeguards(settings, problem)
+        self._perception = Perception(
+            problem, settings.memory, gates=settings.ignore_useless, least=guards.least_window
+        )
+        with self._computing():
+            self._parts = Parts(
+                settings, self._perception.view, self.system, self.data, logs, guards
+            )
         self._parts.restrict(self._perception)
         self._parts.install()
         self._wandb = WandbLogger(settings.wandb)
@@ -271,7 +279,8 @@ class Run:
         apart = episodes != 0 and not self._held.real
         copy = copier(env, settings.env, settings.kwargs) if apart else None
         evaluator = Evaluator(env, problem, self.system.episode_limit, copy=copy, seen=self.data)
-        self._scores = Scoreboard(evaluator, episodes, self._latest_agent())
+        evaluator.limits = guards.limits
+        self._scores = Scoreboard(evaluator, episodes, self._baseline() or self._latest_agent())
 
     @property
     def _awaits_data(self) -> bool:
@@ -344,9 +353,11 @@ class Run:
         """Algorithm 1. It goes on with the new parts whenever the view has changed."""
         settings, history, view = self.settings, self._describer.history, None
         while view is not self._parts.view:
-            view = self._parts.view
+            view, warden = self._parts.view, self._parts.warden
+            if warden:
+                warden.compares = self._scores.episodes == 0
             for round in run_rounds(
-                *(self.collector, self.learner, self.planner, self.data),
+                *(warden or self.collector, self.learner, self.planner, self.data),
                 steps=steps,
                 round_steps=self._round_steps,
                 seed=history.seed(settings.seed),
@@ -363,6 +374,8 @@ class Run:
         if perception.is_due(len(self.data)) or row.get("certificate/met"):
             start, seed = time.perf_counter(), self._describer.history.seed(self.settings.seed)
             rng = derive_rng(seed, round.index, "perceive", self.problem.device)
+            if perception.gates:
+                perception.kept |= self._safeguards.columns(self.data.all())
             view = perception.look(self.data.all(), round.model, rng)
             try:
                 parts = self._parts.caught_up(view, seed)
@@ -387,11 +400,15 @@ class Run:
         for round in self._learned_rounds(steps):
             round.seconds["collect"] -= scores.seconds - eval_seconds
             row = self._describer.row(round, self.data, self.trackers, scores.evaluator.steps)
+            if warden := self._parts.warden:
+                row |= warden.row(round.batch, logged=len(self.data) <= history.logged)
             agent, certified = self._perceive(round, row), bool(row.get("certificate/met"))
+            if isinstance(self.planner, ShieldedPlanner):  # a new window has a new one
+                row |= self.planner.found
             spent = len(self.data) >= history.logged and row["real_steps"] >= steps
             last = certified or spent
             due = scores.episodes != 0 and (last or round.index % settings.eval_every == 0)
-            scores.add(round, row, agent, evaluate=due)
+            scores.add(round, row, agent, evaluate=due, baseline=self._baseline())
             if last or scores.evaluator.copy or self.system.obs is None:
                 scores.evaluate()
             if certified:
@@ -458,8 +475,15 @@ class Run:
         tell = _say if isinstance(stop, SystemExit) else stop.add_note  # Python prints no exit's
         tell(f"The run took {self.system.steps} real steps. Its data is kept {kept}.")
 
-    def _latest_agent(self) -> Agent:
+    def _baseline(self) -> Agent | None:
+        """The agent that acts as the user's controller does, if there is one."""
+        if not isinstance(self.planner, ShieldedPlanner):
+            return None
+        return self._latest_agent(self.planner.copier.alone)
+
+    def _latest_agent(self, policy: Policy | None = None) -> Agent:
         plan, model = self.planner.plan(), self.learner.model()
+        plan = plan if policy is None else replace(plan, policy=policy)
         return self._agent(obeying(plan, model, self._parts.masks.masks(self.data)), model)
 
     def _agent(self, plan: Plan, model: Model) -> Agent:

@@ -12,6 +12,7 @@ import numpy as np
 from mbrl_il.agent import Agent
 from mbrl_il.config.settings import Settings
 from mbrl_il.data import Dataset, Transitions
+from mbrl_il.masking.rounds import wishing
 from mbrl_il.metrics import NOT_MARKOV, Row, json_safe
 from mbrl_il.process import seeded
 from mbrl_il.randomness import derive_rng
@@ -143,7 +144,7 @@ class Scoreboard:
 
     @property
     def keeps_baseline(self) -> bool:
-        return isinstance(self.best.policy, BASELINES)
+        return isinstance(wishing(self.best.policy), BASELINES)
 
     def evaluate(self) -> None:
         """Score every round that is due. The later of two equal policies has seen more data."""

@@ -20,7 +20,7 @@ Predicted = TypeVar("Predicted", Outcomes, Step)
 _PAIRS, _UPDATES, _DRIFT_STEPS = 1024, 250, 8
 # These are shares of the room that the baseline usually has.
 _BLUR, _BUFFER = 0.02, 0.03
-_PENALTY = 2.0  # times the spread of the rewards, for asking for all that room more than there is
+_PENALTY = 1.5  # times the spread of the rewards, for asking for all that room more than there is
 
 
 class ShieldedModel(Model):
@@ -119,7 +119,7 @@ class LimitedModel(Model):
     def _limited(self, obs: Tensor, action: Tensor, found: Predicted) -> Predicted:
         after = found.next_obs[..., : self.width]
         step = obs[..., : self.width].expand_as(after), action.expand(*after.shape[:-1], -1), after
-        margin = -self.excess(*step) / self.room - 2 * _BUFFER
-        within = functional.logsigmoid(margin / _BLUR).sum(-1).exp()
+        margin = -self.excess(*step) / self.room
+        within = functional.logsigmoid(2 * margin / _BLUR).sum(-1).exp()
         reward = found.reward - self.cost * (1 - within)
         return replace(found, reward=reward, continues=found.continues * within)

@@ -2,12 +2,14 @@
 could take over and stay within the limits. Otherwise it is moved toward the baseline's.
 """
 
+import copy
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from mbrl_il.core import Policy
+from mbrl_il.masking.policy import MaskedPolicy
 from mbrl_il.randomness import Rng, uniform
 from mbrl_il.shielding.limits import Excess, usual_room
 from mbrl_il.shielding.posterior import Posterior
@@ -17,6 +19,7 @@ DITHER = 0.02  # of an action's range; five times that is the chance of a random
 _SHARES = (1.0, 0.75, 0.5, 0.25, 0.1)  # of the way from the baseline's action to the wished one
 _DEVIATIONS = 4.5  # that a limit must lie beyond the expected path
 _APPROACH = 0.6  # of the least room left so far, which the expected path must keep
+_LEAST_ROOM = 0.02  # of the usual room, for the errors that a model does not know it makes
 
 
 class LookAhead(nn.Module):
@@ -35,7 +38,7 @@ class LookAhead(nn.Module):
         self.posterior, self.backup, self.excess, self.shocks = posterior, backup, excess, shocks
         self.steps = len(shocks)
         self.unit = usual_room(seen)
-        self.kept = _APPROACH * (-seen.amax(0)).clamp(min=0)
+        self.kept = torch.maximum(-_APPROACH * seen.amax(0), _LEAST_ROOM * self.unit)
 
     def margin(self, state: Tensor, action: Tensor) -> Tensor:
         """[B]: as a share of the room that the baseline usually has. Below 0, it is too little."""
@@ -147,6 +150,14 @@ class ShieldedPolicy(Policy):
         if reach is None:
             return base.lerp(torch.full_like(base, 1 / actions.count), 5 * DITHER)
         return base.lerp(self.policy.probabilities(obs, actions), reach)
+
+
+def bare(policy: Policy) -> Policy:
+    """`policy` without its shield, for whoever applies that once, after any noise."""
+    if isinstance(policy, MaskedPolicy) and isinstance(inner := policy.policy, ShieldedPolicy):
+        policy = copy.copy(policy)
+        policy.policy = inner.policy
+    return policy.policy if isinstance(policy, ShieldedPolicy) else policy
 
 
 def dither(actions: Codec, action: Tensor, size: Tensor | float, rng: Rng) -> Tensor:

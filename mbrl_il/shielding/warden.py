@@ -1,6 +1,5 @@
 """Stands between a collector and the system, so that no collector or explorer gets past it."""
 
-import copy
 import warnings
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from mbrl_il.metrics import Row
 from mbrl_il.nn.rollouts import imagine
 from mbrl_il.randomness import Rng
 from mbrl_il.shielding.planners import LimitedPlanner, ShieldedPlanner
-from mbrl_il.shielding.shield import ShieldedPolicy, dither
+from mbrl_il.shielding.shield import ShieldedPolicy, bare, dither
 
 FIRST_STEPS = 50  # that the user's own controller takes
 _REFERENCE_EVERY = 5  # episodes
@@ -48,7 +47,7 @@ class Warden(Collector):
         if not isinstance(self.planner, ShieldedPlanner):
             self._steering = (model, plan.policy) if len(data) else None
             return self.collector.prepare(plan, self.planner.limited(model, data), data, rng)
-        found = self.collector.prepare(replace(plan, policy=_bare(plan.policy)), model, data, rng)
+        found = self.collector.prepare(replace(plan, policy=bare(plan.policy)), model, data, rng)
         if found and found.policy:
             return replace(found, policy=ShieldedPolicy(found.policy, self.planner.shield))
         return found
@@ -59,7 +58,7 @@ class Warden(Collector):
         if isinstance(self.planner, ShieldedPlanner) and self.system.steps < FIRST_STEPS:
             self._catch_up()
         try:
-            return self.collector.collect(_bare(policy), n, rng)
+            return self.collector.collect(bare(policy), n, rng)
         finally:
             self.system.guard = None
 
@@ -168,13 +167,3 @@ class Warden(Collector):
         if key not in self.reported:
             self.reported.add(key)
             warnings.warn(sentence, stacklevel=2)
-
-
-def _bare(policy: Policy) -> Policy:
-    """`policy` without its shield, which the warden applies once, after any noise."""
-    if isinstance(policy, ShieldedPolicy):
-        return policy.policy
-    if isinstance(inner := getattr(policy, "policy", None), ShieldedPolicy):
-        policy = copy.copy(policy)
-        policy.policy = inner.policy  # type: ignore[attr-defined]
-    return policy

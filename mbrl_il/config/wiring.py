@@ -69,6 +69,8 @@ def fill_defaults(settings: Settings, problem: Problem, budget: int) -> Settings
         names["learner"] = "leader"
     names["round_steps"] = "table" if problem.suits_table(budget) else "network"
     explorer = names.pop("explorer")
+    if settings.baseline is not None and explorer == "curious":
+        explorer = "noisy"  # the unknown is where a limit that nobody listed lies
     filled = replace(settings, gamma=problem.gamma, **_merged(settings, names))
     factory, options = _resolve("collector", filled.collector)
     if "explorer" not in options and _takes(factory, "explorer"):

@@ -16,7 +16,7 @@ from mbrl_il.shielding.posterior import Posterior
 from mbrl_il.spaces import Codec
 
 DITHER = 0.02  # of an action's range; five times that is the chance of a random discrete action
-_SHARES = (1.0, 0.75, 0.5, 0.25, 0.1)  # of the way from the baseline's action to the wished one
+_SHARES = (0.75, 0.5, 0.25, 0.1)  # of the way from the baseline's action to the wished one
 _DEVIATIONS = 4.5  # that a limit must lie beyond the expected path
 _APPROACH = 0.6  # of the least room left so far, which the expected path must keep
 _LEAST_ROOM = 0.02  # of the usual room, for the errors that a model does not know it makes
@@ -42,10 +42,14 @@ class LookAhead(nn.Module):
 
     def margin(self, state: Tensor, action: Tensor) -> Tensor:
         """[B]: as a share of the room that the baseline usually has. Below 0, it is too little."""
+        return self.margins(state, action, state.new_full((1,), _DEVIATIONS))
+
+    def margins(self, state: Tensor, action: Tensor, deviations: Tensor) -> Tensor:
+        """`margin`, where each row allows for its own number of `deviations` [B]."""
         path = self.paths(state, action)
         mean = path.mean(1)
         spread = (path - mean[:, None]).square().mean(1).sqrt()
-        worst = mean + torch.maximum(_DEVIATIONS * spread, self.kept)
+        worst = mean + torch.maximum(deviations[:, None] * spread, self.kept)
         # The path must end at rest or turning back: its last drift may go on as long again.
         drift = mean[-1] - mean[-1 - self.steps // 4]
         nearest = torch.maximum(worst.amax(0), worst[-1] + 4 * drift)
@@ -66,11 +70,6 @@ class LookAhead(nn.Module):
         states = state[:, None].expand(-1, self.posterior.problem.actions.count, -1)
         margin = self.margin(states.flatten(0, 1), tries.flatten(0, 1))
         return margin.reshape(-1, self.posterior.problem.actions.count)
-
-    def room(self, state: Tensor, action: Tensor) -> Tensor:
-        """[B, 1]: the share of the usual room that there is now, from 0 to 1."""
-        plain = state[:, : self.posterior.width]
-        return (-self.excess(plain, action, plain) / self.unit).amin(-1, keepdim=True).clamp(0, 1)
 
 
 class Shield(nn.Module):
@@ -94,41 +93,46 @@ class Shield(nn.Module):
     def forward(self, state: Tensor, wish: Tensor, rng: Rng | None = None) -> tuple[Tensor, Tensor]:
         """The actions to send, and whether each was handed over, in whole or in part: [B, 1].
 
-        With `rng`, the baseline's action is dithered, or nothing would be learned from it.
+        With `rng`, the baseline's action is dithered wherever the expected path allows it. A model
+        that is too unsure to pass anything would otherwise never learn.
         """
         base = self.backup.act(state)
         if self.reach is None:
-            wish = base if rng is None else dither(self.actions, base, 1, rng)
+            wish = base if rng is None else dither(self.actions, base, rng)
         elif not self.actions.finite:
             wish = base + self.reach * (wish - base)
         elif rng is not None:
             wish = wish.where(uniform((state.shape[0], 1), rng) < self.reach, base)
         if self.look_ahead is None:
             return wish, torch.zeros_like(wish[:, :1], dtype=torch.bool)
-        share = self._share(state, base, wish)
-        sent = base + share * (wish - base)
+        shares = () if self.actions.finite else _SHARES
+        tries = [wish, *(base + share * (wish - base) for share in shares)]
+        deviations = [_DEVIATIONS] * len(tries)
         if rng is not None:
-            dithered = dither(self.actions, base, self.look_ahead.room(state, base), rng)
-            sent = sent.where(share > 0, dithered)
-        return sent.where(share < 1, wish), share < 1
+            tries, deviations = [*tries, dither(self.actions, base, rng)], [*deviations, 0.0]
+        passed = self._passes(state, torch.stack(tries, 1), torch.tensor(deviations).to(state))
+        sent = base
+        for index in reversed(range(len(tries))):
+            sent = tries[index].where(passed[:, index : index + 1], sent)
+        return sent, ~passed[:, :1]
 
-    def _share(self, state: Tensor, base: Tensor, wish: Tensor) -> Tensor:
-        shares = _SHARES[:1] if self.actions.finite else _SHARES
+    def _passes(self, state: Tensor, tries: Tensor, deviations: Tensor) -> Tensor:
+        """Whether each of `tries` [B, K, ·] may be sent: [B, K]. After a pass, it may say no."""
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or len(state) == 1:
-            return self._largest(state, base, wish, shares)
-        # Most wishes pass, so a batch is faster if only the others try the smaller shares.
-        share = self._largest(state, base, wish, shares[:1])
-        if shares[1:] and (rows := share[:, 0] == 0).any():
-            share[rows] = self._largest(state[rows], base[rows], wish[rows], shares[1:])
-        return share
+            return self._check(state, tries, deviations)
+        # Most wishes pass, so a batch is faster if only the others try the rest.
+        passed = torch.zeros_like(tries[..., 0], dtype=torch.bool)
+        passed[:, :1] = self._check(state, tries[:, :1], deviations[:1])
+        if len(deviations) > 1 and (rows := ~passed[:, 0]).any():
+            passed[rows, 1:] = self._check(state[rows], tries[rows, 1:], deviations[1:])
+        return passed
 
-    def _largest(self, state: Tensor, base: Tensor, wish: Tensor, shares: tuple) -> Tensor:
+    def _check(self, state: Tensor, tries: Tensor, deviations: Tensor) -> Tensor:
         assert self.look_ahead
-        each = torch.tensor(shares, device=state.device)
-        tries = base[:, None] + each[:, None] * (wish - base)[:, None]
-        states = state[:, None].expand(-1, len(shares), -1)
-        margin = self.look_ahead.margin(states.flatten(0, 1), tries.flatten(0, 1))
-        return (each * (margin.reshape(-1, len(shares)) >= 0)).amax(-1, keepdim=True)  # not NaN
+        spread = torch.zeros_like(tries[..., :1])
+        states, each = state[:, None] + spread, deviations + spread[..., 0]
+        margin = self.look_ahead.margins(states.flatten(0, 1), tries.flatten(0, 1), each.flatten())
+        return margin.reshape_as(each) >= 0  # so NaN does not pass
 
 
 class ShieldedPolicy(Policy):
@@ -160,10 +164,9 @@ def bare(policy: Policy) -> Policy:
     return policy.policy if isinstance(policy, ShieldedPolicy) else policy
 
 
-def dither(actions: Codec, action: Tensor, size: Tensor | float, rng: Rng) -> Tensor:
-    """`action` with `size` times the usual dither."""
+def dither(actions: Codec, action: Tensor, rng: Rng) -> Tensor:
     if actions.finite:
-        swap = uniform((action.shape[0], 1), rng) < 5 * DITHER * size
+        swap = uniform((action.shape[0], 1), rng) < 5 * DITHER
         return actions.sample((action.shape[0],), rng).where(swap, action)
-    noise = size * DITHER * (actions.high - actions.low) * (2 * uniform(action.shape, rng) - 1)
+    noise = DITHER * (actions.high - actions.low) * (2 * uniform(action.shape, rng) - 1)
     return (action + noise).clamp(actions.low, actions.high)

@@ -77,9 +77,7 @@ class Warden(Collector):
             controller.reset()
         if self.system.steps < FIRST_STEPS:
             self._shown.append(obs := self.system.problem.observations.encode(self.system.shown))
-            action = dither(
-                shield.actions, state.new_tensor(controller.ask(obs))[None], 1, self._rng
-            )
+            action = dither(shield.actions, state.new_tensor(controller.ask(obs))[None], self._rng)
         elif self._reference:
             action = shield.backup.act(state)
         else:

@@ -37,6 +37,8 @@ class Problem:
             raise InputError(f"gamma must be at least 0 and below 1, not {self.gamma}.")
         object.__setattr__(self, "observations", Codec(self.observation_space, "obs", self.device))
         object.__setattr__(self, "actions", action_codec(self.action_space, self.device))
+        if self.window and not self.window.finite:
+            self.observations.emphasis = self.window.emphasis()
 
     def __deepcopy__(self, memo: dict) -> "Problem":
         return self  # immutable, so snapshots share it

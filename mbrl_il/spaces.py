@@ -28,6 +28,8 @@ class Codec:
     that holds 10, 11 or 12. `sizes` has the number of values of each column, or 0 for a `Box`.
     """
 
+    emphasis: Tensor | float = 1.0  # the scale of each continuous column as a network's input
+
     def __init__(self, space: spaces.Space, role: str = "obs", device: str = "cpu") -> None:
         self.space, self.role, self.device = space, role, device
         self._leaves = list(_leaves(space, (), role))

@@ -80,6 +80,17 @@ class Window:
         changes, actions = steps * len(self._held), steps * self.actions.feature_width
         return list(range(first, first + changes)), list(range(second, second + actions))
 
+    def emphasis(self) -> Tensor:
+        """For the continuous columns, so that a channel's whole past counts as one input.
+
+        At full scale, a network tells rows apart by the noise in their past, and learns that.
+        Successive changes are alike and add up, whereas actions may be independent.
+        """
+        seen, taken = max(self.past_observations, 1), max(self.past_actions, 1)
+        scales = torch.tensor([1, 1 / seen, taken**-0.5, 1 / self.length])
+        counts = torch.tensor([len(self.observations.continuous), *self._parts[1:]])
+        return scales.repeat_interleave(counts).to(self.observations.device)
+
     def begin(self, obs: Tensor) -> Tensor:
         """The state at an episode's start."""
         return functional.pad(obs, (0, self.width - self.observations.width))

@@ -27,8 +27,12 @@ class Evidence(ABC):
     """What a run's rows say of the past."""
 
     @abstractmethod
-    def lacks(self, lags: Lags, *, fine: bool = False) -> bool:
-        """Whether a longer past predicts clearly better. With `fine`, in small matters too."""
+    def lacks(self, lags: Lags) -> bool:
+        """Whether a longer past predicts clearly better."""
+
+    def prefers(self, longer: Lags, held: Lags) -> bool:
+        """Whether a run that has memory should learn again with more."""
+        return self.lacks(held)
 
     @abstractmethod
     def shortest(self) -> Lags:
@@ -68,8 +72,8 @@ class Regressed(Evidence):
         self.targets = [t for t, column in enumerate(dependence.columns) if column not in ignored]
         self._network_errors = cache(partial(dependence.network_errors, rng=rng))
 
-    def lacks(self, lags: Lags, *, fine: bool = False) -> bool:
-        floor, suspects = _FINE if fine else _NOTABLE, []
+    def lacks(self, lags: Lags, floor: float = _NOTABLE) -> bool:
+        suspects = []
         for target, factor in self._helped(lags, floor).items():
             best = self._errors(target, self.dependence.deepest)
             beats_model = improvement(self._model_errors()[target], best, floor) > _BETTER
@@ -86,17 +90,22 @@ class Regressed(Evidence):
         )
 
     def shortest(self) -> Lags:
-        targets = self._helped(Lags(), _NOTABLE)
+        if not (targets := self._helped(Lags(), _NOTABLE)):
+            return Lags()
 
-        def suffices(lags: Lags) -> bool:
-            pairs = (
-                (self._errors(t, lags), self._errors(t, Lags(LONGEST, LONGEST))) for t in targets
-            )
-            return all(improvement(*pair, _FINE) <= _ALIKE for pair in pairs)
+        def first_good(candidates: list[Lags]) -> Lags:
+            errors = np.array([[self._errors(t, lags) for t in targets] for lags in candidates])
+            scores = np.log(errors + _FINE).mean((1, 2))
+            return candidates[int(np.argmax(scores <= scores.min() + np.log(_ALIKE)))]
 
-        seen = next(count for count in _LADDER if suffices(Lags(count, LONGEST)))
+        seen, _ = first_good([Lags(count, LONGEST) for count in _LADDER])
         # A state follows from past observations only with the actions between them.
-        return next(filter(suffices, (Lags(seen, count) for count in range(seen, LONGEST + 1))))
+        return first_good([Lags(seen, count) for count in range(seen, LONGEST + 1)])
+
+    def prefers(self, longer: Lags, held: Lags) -> bool:
+        pairs = ((self._errors(t, held), self._errors(t, longer)) for t in self.targets)
+        notable = any(improvement(*pair, _NOTABLE) > _ALIKE for pair in pairs)
+        return notable or self.lacks(held, _FINE)
 
     def hints(self) -> bool:
         return bool(self._helped(Lags(), _NOTABLE))
@@ -153,7 +162,7 @@ class Counted(Evidence):
         self._windows = [Lags(), *(Lags(seen, k) for k in range(1, 5) for seen in (0, k))]
         self._errors = cache(self._score)
 
-    def lacks(self, lags: Lags, *, fine: bool = False) -> bool:
+    def lacks(self, lags: Lags) -> bool:
         own = Lags(*(min(count, 4) for count in lags))
         if self._errors(own).mean() < _FINE:
             return False

@@ -21,7 +21,8 @@ from mbrl_il.window import Window
 MEMORY_KEYS = (*Lags._fields, "columns")  # in the order of `Window.sizes`
 _FIRST_LOOK, _GROWTH = 100, 1.4  # rows, and their factor between looks
 _FEWEST_ROWS = 96
-_ROWS_PER_CHANNEL = 20  # a weak effect stays hidden until the strong ones are fitted
+# A weak effect stays hidden until the strong ones are fitted, and one idle channel costs little.
+_ROWS_PER_CHANNEL = 200  # that matters, before one is ignored; with n idle ones, an nth of that
 _LONGEST_GIVEN = 64
 _NAMED = 6
 
@@ -94,8 +95,8 @@ class Perception:
         if self.auto and not found.refusal:
             if found.markov:
                 lags = self.least
-            elif held == self.least or evidence.lacks(held, fine=True):
-                lags = Lags(*map(max, held, evidence.shortest()))
+            elif (longer := Lags(*map(max, held, evidence.shortest()))) != held:
+                lags = longer if held == self.least or evidence.prefers(longer, held) else held
         found.short = not found.markov and (not any(lags) or evidence.lacks(lags))
         found.hidden = not found.markov and evidence.hides_state()
         found.delays = [] if found.markov else [list(each) for each in evidence.delays().items()]
@@ -130,9 +131,11 @@ class Perception:
         known = self.kept | untestable(rows, problem)
         sure, likely = relevant(dependence, known | {*found.relevant})
         found.relevant = sorted({*found.relevant} | sure - known)
-        if not sure or len(rows) < _ROWS_PER_CHANNEL * (len(sure) + problem.actions.width):
+        idle = [column for column in range(problem.observations.width) if column not in likely]
+        if not sure or len(rows) * len(idle) < _ROWS_PER_CHANNEL * (
+            len(sure) + problem.actions.width
+        ):
             return {}
-        idle = (column for column in range(problem.observations.width) if column not in likely)
         return {c: self.view.ignored.get(c, float(rows.obs[:, c].median())) for c in idle}
 
     def _through(self, lags: Lags, columns: list[int] | None) -> Problem:

@@ -81,7 +81,7 @@ class Normaliser(nn.Module):
             columns = rows[:, self.codec.continuous]
             mean, deviation = moments(columns)
             spikes = (columns - mean).abs().amax(0) * (resting(columns) & (deviation > 0))
-            self._set(mean, deviation.maximum(spikes / _SPIKE))
+            self._set(mean, deviation.maximum(spikes / _SPIKE) / self.codec.emphasis)
 
     def fit_bounds(self) -> "Normaliser":
         """Scale the continuous columns of a bounded space as if they were uniform."""

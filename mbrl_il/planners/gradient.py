@@ -53,7 +53,8 @@ class GradientPlanner(Planner):
     Args:
         iterations: Batches of rollouts a round. By default `base_iterations` for a round of 50
             steps, growing with the round's size to the power of `growth`.
-        horizon: Imagined steps before the value takes over.
+        horizon: Imagined steps before the value takes over. Each past action in the state adds
+            one, since an action may take that long to show.
         rollouts: Rollouts a batch.
         hidden: Hidden layers of the actor and of the value.
         rate: The actor's learning rate.
@@ -104,7 +105,8 @@ class GradientPlanner(Planner):
             )
         self.problem, self.hidden, self.rate = problem, hidden, rate
         self.iterations, self.base_iterations, self.growth = iterations, base_iterations, growth
-        self.horizon, self.rollouts = horizon, rollouts
+        late = problem.window.past_actions if problem.window else 0
+        self.horizon, self.rollouts = horizon + late, rollouts
         self.start_recency, self.carried = start_recency, carried
         self.short_sighted, self.range_penalty = short_sighted, range_penalty
         self.sharp_critic, self.ema = sharp_critic, ema

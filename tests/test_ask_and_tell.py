@@ -192,6 +192,22 @@ def test_each_step_counts_once_however_its_logs_are_cut(env):
     assert torch.equal(mbrl_il.load("run").data.all().obs, Transitions.concatenate(wanted).obs)
 
 
+def test_a_log_that_keeps_growing_is_stored_once():
+    rows = steps(Chain(), 1000)
+    begin(Chain())
+    assert [told(Run.resume("run"), "a.csv", rows[:end]) for end in (400, 800, 1000, 400)] == [
+        *(400, 400, 200, 0)
+    ]
+    assert sum(map(len, files("run/batches").values())) < 1.2 * rows.to_matrix().nbytes
+
+
+def test_continuous_steps_count_once_after_rows_are_deleted_or_sorted():
+    rows = steps(Slider(), 22)
+    run = begin(Slider(), False, logs=rows[:20])
+    assert run.tell(rows[torch.tensor([0, 1, 3, 4, 21, 8, 7, 12, 13, 14, 19])]) == 1
+    assert run.agent.data.all().reward[-1] == rows.reward[21]
+
+
 def test_a_copy_with_fewer_digits_or_the_first_logs_count_once():
     rows = steps(Slider(), 4)
     run = begin(Slider(), logs=rows)

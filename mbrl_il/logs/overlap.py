@@ -47,7 +47,20 @@ def new_rows(log: Log, earlier: Sequence[Log], problem: Problem) -> np.ndarray:
             elif agree.mean() >= _AGREEMENT:
                 shared = _proven(agree, surprise[start:end])
                 new[start : start + shared] &= ~agree[:shared]
+        if not problem.observations.finite:
+            new &= ~_twins(ids, surprise, len(steps))
     return new
+
+
+def _twins(ids: np.ndarray, surprise: np.ndarray, split: int) -> np.ndarray:
+    """The first log's rows that each log holds once, if most of either log's rows are such.
+
+    Continuous readings do not recur like that, so rows were only deleted, inserted or sorted.
+    """
+    ours, theirs = (np.bincount(part, minlength=len(ids)) for part in np.split(ids, [split]))
+    twins = ((ours == 1) & (theirs == 1))[ids[:split]]
+    most = 2 * twins.sum() > min(split, len(ids) - split)
+    return twins & most & (surprise[:split][twins].sum() >= _SURPRISE)
 
 
 def _proven(agree: np.ndarray, surprise: np.ndarray) -> int:

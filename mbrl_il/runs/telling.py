@@ -35,7 +35,7 @@ def read_told(
         raise InputError("The steps hold NaN or infinity.")
     # A log may mix the turns of several policies, so none of it is known to be on-policy.
     rows = replace(rows, exploratory=torch.ones_like(rows.exploratory), notes={})
-    logs = [Log(told.name, told.rows) for told in earlier]
+    logs = [Log(told.name, told.rows) for told in earlier if told.rows]
     if stored := history.rows:
         # All the data as one log: for steps that the run took itself, or a join of short logs.
         untold = len(stored) - history.logged - sum(map(len, history.told))

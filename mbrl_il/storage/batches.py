@@ -19,12 +19,13 @@ from mbrl_il.problem import Problem
 from mbrl_il.storage.archive import pack, unpack
 
 _ASKS = "asks"
+_LONG = 100  # rows; a shorter log is known again only by its own copy
 
 
 @dataclass(frozen=True)
 class Told:
     name: str | None  # of the file
-    rows: Transitions
+    rows: Transitions  # none, once a later log begins with them all
     new: np.ndarray  # whether each row was new: [rows]
     before: int  # the run's real steps before these
 
@@ -34,6 +35,8 @@ class Told:
 
     def beyond(self, steps: int) -> Transitions:
         """The new rows that a run with this many real steps lacks."""
+        if steps >= self.after:
+            return self.rows[:0]
         return self.rows[torch.from_numpy(self.new)][max(steps - self.before, 0) :]
 
 
@@ -46,11 +49,13 @@ class Batches:
         self.told = [told for file in files if (told := _read(file, problem))]
 
     def add(self, told: Told) -> None:
-        arrays = {"rows": told.rows.to_matrix().numpy(force=True), "new": told.new}
-        if told.rows.action_mask is not None:
-            arrays["action_mask"] = told.rows.action_mask.numpy(force=True)
-        manifest = {"name": told.name, "before": told.before}
-        self._write(f"{told.before:012}.safetensors", pack(manifest, arrays))
+        """A long log that has grown is kept only once. The journal must hold all earlier ones."""
+        self._save(told)
+        for place, earlier in enumerate(self.told):
+            start = told.rows[: len(earlier.rows)].to_matrix()
+            if len(earlier.rows) >= _LONG and start.equal(earlier.rows.to_matrix()):
+                self.told[place] = replace(earlier, rows=earlier.rows[:0])
+                self._save(self.told[place])
         self.told.append(told)
 
     def count_ask(self) -> int:
@@ -60,6 +65,13 @@ class Batches:
         self._asks += 1
         self._write(_ASKS, self._asks.to_bytes(4))
         return self._asks
+
+    def _save(self, told: Told) -> None:
+        arrays = {"rows": told.rows.to_matrix().numpy(force=True), "new": told.new}
+        if told.rows.action_mask is not None:
+            arrays["action_mask"] = told.rows.action_mask.numpy(force=True)
+        manifest = {"name": told.name, "before": told.before}
+        self._write(f"{told.before:012}.safetensors", pack(manifest, arrays))
 
     def _write(self, name: str, content: bytes) -> None:
         if self._path:

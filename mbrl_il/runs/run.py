@@ -212,11 +212,13 @@ class Run:
         """Holds the folder for one `ask` or `tell`."""
         if self._started:
             raise InputError("This Run was iterated or closed. Open its folder with Run.resume.")
-        with ExitStack() as held:
-            if folder := self.folder:
-                folder.reclaim()
-                held.callback(lambda: self._closed or folder.release())
+        if self.folder:
+            self.folder.reclaim()
+        try:
             yield
+        finally:
+            if self.folder and not self._closed:
+                self.folder.release()
 
     def _learn_backlog(self, told: Told | None = None) -> None:
         """Make rounds of all the rows not yet learned from, with those of `told`. Take no step."""
@@ -230,6 +232,8 @@ class Run:
                     learning.push(self._wind_up)
                     deque(self._rounds(self.system.steps), maxlen=0)  # a certificate may end them
                     learning.close()
+                if self.folder:
+                    self.folder.wait()
         except (Exception, KeyboardInterrupt, SystemExit) as stop:
             self.close()  # the components may be in the middle of a round
             self._hand_over(stop)

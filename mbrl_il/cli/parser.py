@@ -155,7 +155,7 @@ def _export(parser: _Parser) -> None:
 
 
 def _init(parser: _Parser) -> None:
-    """Begin a run that has no env, and learns in batches through `ask` and `tell`.
+    """Begin a run that has no env and learns in batches through `ask` and `tell`.
 
     A SPACE is a class of Gymnasium's with its arguments. One that you leave out is inferred from
     --logs, and then allows only the actions and categories that the log holds. Components take

@@ -15,7 +15,8 @@ from mbrl_il.window import Window
 
 LONGEST = 16  # steps, of a window that is chosen by itself
 MOST_PAIRS = 500_000  # of a table with a window
-_LADDER = (0, 1, 2, 3, 4, 6, 8, 12, LONGEST)
+_ROWS_PER_STEP = 25  # of past observations, since few rows favour a long window by chance
+_LADDER = (1, 2, 3, 4, 6, 8, 12, LONGEST)
 # Shares of a target's variance: one that is worth a window, and one that is worth a longer one.
 _NOTABLE, _FINE = 0.01, 0.001
 _ALIKE, _BETTER, _FAR_BETTER = 1.1, 1.25, 3.0  # factors on a held-out error
@@ -41,10 +42,6 @@ class Evidence(ABC):
     def hints(self) -> bool:
         """Whether the past helps at all, which is less than `lacks` asks."""
         return self.lacks(Lags())
-
-    @abstractmethod
-    def hides_state(self) -> bool:
-        """Whether past observations add to what past actions tell."""
 
     def delays(self) -> dict[int, int]:
         """For each column of the action that shows late in the observations, by how many steps."""
@@ -98,20 +95,21 @@ class Regressed(Evidence):
             scores = np.log(errors + _FINE).mean((1, 2))
             return candidates[int(np.argmax(scores <= scores.min() + np.log(_ALIKE)))]
 
-        seen, _ = first_good([Lags(count, LONGEST) for count in _LADDER])
+        seen, most = 0, len(self.dependence.rows) // _ROWS_PER_STEP
+        if self._helped(Lags(0, LONGEST), _NOTABLE):
+            seen, _ = first_good([Lags(count, LONGEST) for count in _LADDER if count <= most])
         # A state follows from past observations only with the actions between them.
         return first_good([Lags(seen, count) for count in range(seen, LONGEST + 1)])
 
     def prefers(self, longer: Lags, held: Lags) -> bool:
+        if not held.observations:  # the first past observation needs the full case
+            return self.lacks(held, _NOTABLE if longer.observations else _FINE)
         pairs = ((self._errors(t, held), self._errors(t, longer)) for t in self.targets)
         notable = any(improvement(*pair, _NOTABLE) > _ALIKE for pair in pairs)
         return notable or self.lacks(held, _FINE)
 
     def hints(self) -> bool:
         return bool(self._helped(Lags(), _NOTABLE))
-
-    def hides_state(self) -> bool:
-        return bool(self._helped(Lags(0, self.dependence.deepest.actions), _NOTABLE))
 
     def delays(self) -> dict[int, int]:
         dependence = self.dependence
@@ -176,9 +174,6 @@ class Counted(Evidence):
             fits = problem.through(window).pairs <= MOST_PAIRS
             best = lags if fits and self._improvement(best, lags) > _COUNTED_BETTER else best
         return best
-
-    def hides_state(self) -> bool:
-        return self.shortest().observations > 0 or not self.shortest().actions
 
     def _improvement(self, before: Lags, after: Lags) -> float:
         """A plain mean, less three standard errors: a geometric one rewards false certainty."""

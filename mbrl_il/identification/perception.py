@@ -33,7 +33,7 @@ class Findings:
 
     rows: int = 0  # that there were
     markov: bool = True  # whether the past was of no help
-    hidden: bool = False  # whether past observations helped, and not only past actions
+    wanted: list[int] = field(default_factory=lambda: [0, 0])  # the `Lags` that the data calls for
     delays: list[list[int]] = field(default_factory=list)  # a column of the action, and its steps
     short: bool = False  # whether more memory than the run has would help
     refusal: str = ""  # why the components cannot take a window
@@ -89,16 +89,16 @@ class Perception:
             ignored = self._ignored(dependence) if self.gates else {}
             errors = lambda: dependence.model_errors(model, view, rng)  # noqa: E731
             evidence = Regressed(dependence, ignored, errors, rng)
-        lags = held = _lags(view.window)
-        # Once there is memory, the model no longer shows what the present alone can do.
-        found.markov = not evidence.hints() if view.window else not evidence.lacks(Lags())
-        if self.auto and not found.refusal:
-            if found.markov:
-                lags = self.least
-            elif (longer := Lags(*map(max, held, evidence.shortest()))) != held:
-                lags = longer if held == self.least or evidence.prefers(longer, held) else held
+        held, wanted = _lags(view.window), Lags(*found.wanted)
+        # Less is asked of memory to stay than to come, or a borderline case would flicker.
+        found.markov = not (evidence.hints() if any(wanted) else evidence.lacks(Lags()))
+        if found.markov:
+            wanted = Lags()
+        elif (longer := Lags(*map(max, wanted, evidence.shortest()))) != wanted:
+            wanted = longer if not any(wanted) or evidence.prefers(longer, wanted) else wanted
+        lags = Lags(*map(max, wanted, self.least)) if self.auto and not found.refusal else held
+        found.wanted = list(wanted)
         found.short = not found.markov and (not any(lags) or evidence.lacks(lags))
-        found.hidden = not found.markov and evidence.hides_state()
         found.delays = [] if found.markov else [list(each) for each in evidence.delays().items()]
         columns = [column for column in range(problem.observations.width) if column not in ignored]
         # A channel that surely matters must not stay out of the window.
@@ -144,7 +144,7 @@ class Perception:
 
     def _sentences(self, lags: Lags) -> list[str]:
         found, problem, said = self.findings, self.problem, []
-        if found.hidden:
+        if found.wanted[0]:
             said.append("The observation does not hold the whole state.")
         delays = {each[0]: each[1] for each in found.delays}
         if len(delays) == problem.actions.width and len({*delays.values()}) == 1:
@@ -154,7 +154,7 @@ class Perception:
                 name = problem.actions.names[column]
                 said.append(f"The action {name} takes effect {_count(steps, 'step')} late.")
         if not (found.markov or said):
-            said.append("Past actions help to predict the next step.")
+            said.append("The past helps to predict the next step.")
         if any(lags):
             kinds = zip(lags, ("observation", "action"), strict=True)
             past = " and ".join(_count(count, f"past {kind}") for count, kind in kinds if count)

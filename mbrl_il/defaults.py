@@ -67,7 +67,7 @@ _FEW_ACTUATORS: dict[str, dict[str, Any]] = {
     "gradient": {
         "base_iterations": 30, "growth": 0.5, "horizon": 12, "rollouts": 64, "rate": 0.015,
         "start_recency": 0.0, "carried": 0.5, "short_sighted": False, "range_penalty": True,
-        "sharp_critic": False, "target_entropy": -0.7, "entropy_decay": 0.0, "ema": 0.0,
+        "sharp_critic": False, "target_entropy": -0.7, "entropy_decay": 3e-4, "ema": 0.0,
     },
     # Each applies where the SB3 algorithm has a parameter of that name.
     "sb3": {
@@ -85,7 +85,7 @@ _DISCRETE_ACTIONS: dict[str, dict[str, Any]] = {
     "leader": {"extra_updates": 25, "rows_per_extra_update": 25, "least_updates": 50},
     "gradient": {
         "base_iterations": 8, "growth": 1.0, "horizon": 8, "rollouts": 128, "rate": 0.007,
-        "carried": 0.8, "sharp_critic": True, "target_entropy": -0.5,
+        "carried": 0.8, "sharp_critic": True, "target_entropy": -0.5, "entropy_decay": 0.0,
     },
 }
 _FITTED_Q = {"base_iterations": 30, "growth": 0.5, "horizon": 12, "rollouts": 64, "rate": 0.01}

@@ -15,6 +15,8 @@ class Sensors(gym.ObservationWrapper):
     Args:
         columns: Those that have a sensor. By default all.
         noise: The deviation of each sensor's white noise.
+        lag: The share of its last reading that a sensor keeps, as a slow thermometer does.
+        dropout: The chance that a step's readings are lost, and the last ones repeated.
         useless: The number of channels added, each with deviation 1.
         drift: Their correlation between steps: 0 for white noise, and near 1 for a slow drift.
     """
@@ -24,25 +26,32 @@ class Sensors(gym.ObservationWrapper):
         env: gym.Env,
         columns: Sequence[int] | None = None,
         noise: float = 0.0,
+        lag: float = 0.0,
+        dropout: float = 0.0,
         useless: int = 0,
         drift: float = 0.0,
     ) -> None:
         super().__init__(env)
         self.columns = list(columns or range(gym.spaces.flatdim(env.observation_space)))
-        self.noise, self.drift = noise, drift
+        self.noise, self.lag, self.dropout, self.drift = noise, lag, dropout, drift
+        self.read: np.ndarray | None = None
         self.rng, self.channels = np.random.default_rng(0), np.zeros(useless)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (len(self.columns) + useless,))
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         if seed is not None:
             self.rng = np.random.default_rng([seed, 2])
-        self.channels = self.rng.normal(size=len(self.channels))
+        self.read, self.channels = None, self.rng.normal(size=len(self.channels))
         return super().reset(seed=seed, options=options)
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         fresh = np.sqrt(1 - self.drift**2) * self.rng.normal(size=len(self.channels))
         self.channels = self.drift * self.channels + fresh
         read = observation[self.columns] + self.noise * self.rng.normal(size=len(self.columns))
+        if self.read is not None and (self.lag or self.dropout):
+            kept = 1 if self.rng.random() < self.dropout else self.lag
+            read = read + kept * (self.read - read)
+        self.read = read
         return np.concatenate([read, self.channels], dtype=np.float32)
 
 

@@ -25,6 +25,6 @@ def test_the_table_counts_misses_and_takes_a_seeds_longest_run(tmp_path):
 
 def test_a_race_ends_at_the_mark():
     race = Race("CartPole-v1")
-    assert not race.over(50, lambda obs: np.zeros(len(obs), int))
-    assert race.over(100, lambda obs: (obs @ [0.1, 0.5, 10, 2] > 0).astype(int))
+    assert not race.over(50, lambda obs, *_: (np.zeros(len(obs), int), None))
+    assert race.over(100, lambda obs, *_: ((obs @ [0.1, 0.5, 10, 2] > 0).astype(int), None))
     assert race.curve[0][2] < 12 and race.curve[1][2] == 500

@@ -27,7 +27,9 @@ def run_mbpo(race: Race, seed: int) -> None:
 
     def evaluate(_env: gym.Env, agent: Any, *_: Any) -> float:
         epochs.append(agent)
-        if race.over(_WARM_UP + _EPOCH * len(epochs), lambda obs: agent.act(obs, batched=True)):
+        if race.over(
+            _WARM_UP + _EPOCH * len(epochs), lambda obs, *_: (agent.act(obs, batched=True), None)
+        ):
             raise _Over
         return -math.inf  # never a new best, which it would save
 

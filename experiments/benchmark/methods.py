@@ -2,12 +2,14 @@
 
 import gc
 import resource
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
-from sb3_contrib import CrossQ
+from sb3_contrib import CrossQ, RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -16,11 +18,12 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 import mbrl_il
-from experiments.benchmark.race import Race
+from experiments.benchmark.race import TASKS, Race
 from experiments.benchmark.summary import KEPT, OURS
 
 _WIDE = {"net_arch": [256, 256]}
-_SB3 = {"PPO": PPO, "DQN": DQN, "SAC": SAC, "CrossQ": CrossQ}
+_SB3 = {"PPO": PPO, "DQN": DQN, "SAC": SAC, "CrossQ": CrossQ, "RecurrentPPO": RecurrentPPO}
+_FRAMES = 4
 _NARROW_CROSSQ = {"policy_kwargs": {"net_arch": {"pi": [256, 256], "qf": [256, 256]}}}
 # fmt: off
 _SETTINGS: dict[tuple[str, str], dict[str, Any]] = {
@@ -61,6 +64,14 @@ _SETTINGS: dict[tuple[str, str], dict[str, Any]] = {
     ("SAC", "Walker2d-v5"): {"learning_starts": 10_000},
 }
 # fmt: on
+_LSTM = {
+    "normalize": True,
+    "policy_kwargs": {"lstm_hidden_size": 64, "net_arch": [64], "ortho_init": False},
+}
+for _rig in ("angle-only", "positions-only", "late-actions", "late-noisy-angle"):
+    _env, _off_policy = ("CartPole-v1", "DQN") if "positions" in _rig else ("Pendulum-v1", "SAC")
+    _SETTINGS["RecurrentPPO", _rig] = _SETTINGS["PPO", _env] | _LSTM
+    _SETTINGS[_off_policy, _rig] = _SETTINGS[_off_policy, _env]
 
 
 def race(task: str, method: str, seed: int, seconds: float) -> dict[str, Any]:
@@ -69,8 +80,12 @@ def race(task: str, method: str, seed: int, seconds: float) -> dict[str, Any]:
         from experiments.benchmark.mbpo import run_mbpo  # mbrl-lib is optional
     gc.collect()  # of what the imports left, which would fall into some method's time
     contest = Race(task, seconds, seed)
+    if TASKS[task].rig and method not in (OURS, KEPT):
+        frames = 1 if method == "RecurrentPPO" else _FRAMES
+        contest = Race(task, seconds, seed, partial(_Stacked, frames=frames))
+    noted = {}
     if method == OURS:
-        run_ours(contest, seed)
+        noted = run_ours(contest, seed)
     elif method == KEPT:
         run_to_the_end(contest, seed)
     elif method == "MBPO":
@@ -78,7 +93,7 @@ def race(task: str, method: str, seed: int, seconds: float) -> dict[str, Any]:
     else:
         run_sb3(method, contest, seed)
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return {"solved": contest.solved, "curve": contest.curve, "megabytes": megabytes}
+    return {"solved": contest.solved, "curve": contest.curve, "megabytes": megabytes} | noted
 
 
 def entrants(suite: str, task: str) -> list[str]:
@@ -88,26 +103,34 @@ def entrants(suite: str, task: str) -> list[str]:
     return [OURS, KEPT, *peers, *(["MBPO"] if "SAC" in peers and find_spec("mbrl") else [])]
 
 
-def run_ours(race: Race, seed: int) -> None:
-    run = mbrl_il.Run(race.name, steps=race.task.budget, seed=seed, eval_episodes=0)
+def run_ours(race: Race, seed: int) -> dict[str, Any]:
+    """Returns what it found of memory and useless channels, and the time that looking took."""
+    env = race.make if race.task.rig else race.name
+    run = mbrl_il.Run(env, steps=race.task.budget, seed=seed, eval_episodes=0, out=False)
     for _, row in run:
-        if race.over(row["real_steps"], lambda obs: run.agent.predict(obs)[0]):
+        if race.over(row["real_steps"], run.agent.predict):
             break
+    return {
+        "had_memory": any(row.get("memory/actions") for row in run.rows),
+        "finding": row.get("memory/finding"),
+        "identify_seconds": sum(row.get("time/identify_seconds", 0) for row in run.rows),
+    }
 
 
 def run_to_the_end(race: Race, seed: int) -> None:
     """Whether a task stays solved: only the agent that `train` returns is evaluated."""
     agent = mbrl_il.train(race.name, steps=race.task.budget, seed=seed, eval_episodes=0)
-    race.over(race.task.budget, lambda obs: agent.predict(obs)[0])
+    race.over(race.task.budget, agent.predict)
 
 
 def run_sb3(method: str, race: Race, seed: int) -> None:
     settings = dict(_SETTINGS[method, race.name])
     total = settings.pop("total", 1_000_000)  # what the schedules span
-    env: VecEnv = make_vec_env(race.name, settings.pop("n_envs", 1), seed)
+    env: VecEnv = make_vec_env(race.make, settings.pop("n_envs", 1), seed)
     if settings.pop("normalize", False):
         env = VecNormalize(env, gamma=settings.get("gamma", 0.99))
-    algorithm = _SB3[method]("MlpPolicy", env, seed=seed, device="cpu", **settings)
+    policy = "MlpLstmPolicy" if method == "RecurrentPPO" else "MlpPolicy"
+    algorithm = _SB3[method](policy, env, seed=seed, device="cpu", **settings)
     algorithm.set_logger(Logger(None, []))
     algorithm.learn(total, callback=_Referee(race))
 
@@ -119,12 +142,33 @@ class _Referee(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         steps = self.model.num_timesteps
-        self.over = self.race.over(steps, self._act, every=max(200, steps // 20))
+        self.over = self.race.over(steps, self._predict, every=max(200, steps // 20))
 
     def _on_step(self) -> bool:
         return not self.over
 
-    def _act(self, obs: Any) -> np.ndarray:
+    def _predict(self, obs: Any, state: Any, starts: np.ndarray) -> tuple[np.ndarray, Any]:
         scaler = self.model.get_vec_normalize_env()
         seen = scaler.normalize_obs(obs) if scaler else obs
-        return self.model.predict(seen, deterministic=True)[0]
+        return self.model.predict(seen, state, starts, deterministic=True)
+
+
+class _Stacked(gym.Wrapper):
+    """The last `frames` observations, each with the action before it, which a delay calls for."""
+
+    def __init__(self, env: gym.Env, frames: int) -> None:
+        super().__init__(env)
+        self.actions = gym.spaces.flatdim(env.action_space)
+        self.frames = np.zeros((frames, gym.spaces.flatdim(env.observation_space) + self.actions))
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.frames.size,))
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict]:
+        obs, info = self.env.reset(**kwargs)
+        self.frames[:] = np.r_[obs, np.zeros(self.actions)]
+        return self.frames.astype(np.float32).ravel(), info
+
+    def step(self, action: Any) -> Any:
+        obs, *rest = self.env.step(action)
+        newest = np.r_[obs, gym.spaces.flatten(self.action_space, action)]
+        self.frames = np.vstack([newest, self.frames[:-1]])
+        return self.frames.astype(np.float32).ravel(), *rest

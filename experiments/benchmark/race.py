@@ -9,9 +9,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from envs.sensors import imperfect
+
 FIRST_RESET_SEED = 10_000
 EPISODES = 20
 FRESH_STARTS = 100
+
+Predict = Callable[[np.ndarray, Any, np.ndarray], tuple[Any, Any]]  # as SB3's recurrent policies
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,11 @@ class Task:
     budget: int  # real steps that we are given
     every: int = 0  # real steps between evaluations, at least
     confirmed: bool = False  # whether the mark must hold on fresh starts too
+    rig: dict[str, Any] | None = None  # options of `imperfect`, if the name is not an env's
+
+
+def _rig(mark: float, target: int, **rig: Any) -> Task:
+    return Task(mark, target, 2 * target, target // 20, confirmed=True, rig=rig)
 
 
 SUITES = {
@@ -51,6 +60,25 @@ SUITES = {
         "InvertedDoublePendulum-v5": Task(9100, 5000, 5000, 250),
         "Reacher-v5": Task(-3.75, 5000, 5000, 250),
     },
+    "sensors": {
+        "angle-only": _rig(-200, 800, columns=[0, 1]),
+        "positions-only": _rig(475, 1000, env="CartPole-v1", columns=[0, 2]),
+        "late-actions": _rig(-220, 1000, delay=3),
+        "late-noisy-angle": _rig(-230, 1500, columns=[0, 1], delay=2, noise=0.02),
+        "noise-channels": _rig(-200, 800, useless=40),
+        "drift-channels": _rig(-200, 800, useless=40, drift=0.995),
+        "hopper-positions": _rig(1500, 20_000, env="Hopper-v5", columns=range(5)),
+    },
+    # Tune nothing on these either.
+    "other-sensors": {
+        "slow-sensors": _rig(-220, 1000, lag=0.7),
+        "lost-readings": _rig(-220, 1000, dropout=0.3),
+        "very-late-actions": _rig(-300, 1500, delay=8),
+        "angle-among-noise": _rig(-200, 1000, columns=[0, 1], useless=20),
+        "noisy-cartpole": _rig(475, 1000, env="CartPole-v1", noise=0.05),
+        "cartpole-among-drift": _rig(475, 1000, env="CartPole-v1", useless=40, drift=0.995),
+        "acrobot-angles": _rig(-110, 1500, env="Acrobot-v1", columns=range(4)),
+    },
 }
 TASKS = {name: task for suite in SUITES.values() for name, task in suite.items()}
 
@@ -62,12 +90,21 @@ class Race:
     pass on the usual starts was chosen by them, so fresh ones, drawn from `seed`, confirm it.
     """
 
-    def __init__(self, name: str, seconds: float = math.inf, seed: int = 0) -> None:
-        self.name, self.task, self.limit = name, TASKS[name], seconds
+    def __init__(
+        self,
+        name: str,
+        seconds: float = math.inf,
+        seed: int = 0,
+        wrap: Callable[[gym.Env], gym.Env] = lambda env: env,
+    ) -> None:
+        self.name, self.task, self.limit, self.wrap = name, TASKS[name], seconds, wrap
         self.fresh = np.random.default_rng(seed)
-        self.envs = [gym.make(name) for _ in range(EPISODES)]
+        self.envs = [self.make() for _ in range(EPISODES)]
         self.curve: list[tuple[int, float, float]] = []  # real steps, seconds, mean return
         self._idle = time.process_time()
+
+    def make(self) -> gym.Env:
+        return self.wrap(imperfect(**self.task.rig) if self.task.rig else gym.make(self.name))
 
     @property
     def seconds(self) -> float:
@@ -77,29 +114,28 @@ class Race:
     def solved(self) -> bool:
         return bool(self.curve) and self.curve[-1][2] >= self.task.mark
 
-    def over(self, steps: int, act: Callable[[np.ndarray], Any], every: int = 0) -> bool:
-        """Evaluate if it is due, and say whether to stop. `act` maps a batch to its actions."""
+    def over(self, steps: int, predict: Predict, every: int = 0) -> bool:
+        """Evaluate if it is due, and say whether to stop."""
         seconds, last = self.seconds, self.curve[-1][0] if self.curve else 0
         final = seconds >= self.limit or steps == self.task.budget
         if final or steps - last >= max(every, self.task.every):
-            self.curve.append((steps, seconds, self.evaluate(act)))
+            self.curve.append((steps, seconds, self.evaluate(predict)))
             self._idle = time.process_time() - seconds
         return self.solved or seconds >= self.limit
 
-    def evaluate(self, act: Callable[[np.ndarray], Any]) -> float:
-        score = self._mean_return(act, range(FIRST_RESET_SEED, FIRST_RESET_SEED + EPISODES))
+    def evaluate(self, predict: Predict) -> float:
+        score = self._mean_return(predict, range(FIRST_RESET_SEED, FIRST_RESET_SEED + EPISODES))
         if score < self.task.mark or not self.task.confirmed:
             return score
         groups = self.fresh.integers(2**31, size=(FRESH_STARTS // EPISODES, EPISODES))
-        return float(np.mean([self._mean_return(act, seeds) for seeds in groups.tolist()]))
+        return float(np.mean([self._mean_return(predict, seeds) for seeds in groups.tolist()]))
 
-    def _mean_return(self, act: Callable[[np.ndarray], Any], seeds: Iterable[int]) -> float:
-        live = {env: env.reset(seed=seed)[0] for env, seed in zip(self.envs, seeds, strict=True)}
-        total = 0.0
-        while live:
-            for env, action in zip(list(live), act(np.array(list(live.values()))), strict=True):
-                live[env], reward, terminated, truncated, _ = env.step(action)
-                total += float(reward)
-                if terminated or truncated:
-                    del live[env]
+    def _mean_return(self, predict: Predict, seeds: Iterable[int]) -> float:
+        obs = np.array([env.reset(seed=s)[0] for env, s in zip(self.envs, seeds, strict=True)])
+        state, live, total = None, np.ones(EPISODES, bool), 0.0
+        while live.any():
+            actions, state = predict(obs, state, np.full(EPISODES, state is None))
+            for i in np.flatnonzero(live):
+                obs[i], reward, terminated, truncated, _ = self.envs[i].step(actions[i])
+                total, live[i] = total + float(reward), not (terminated or truncated)
         return total / EPISODES

@@ -15,6 +15,7 @@ from experiments.benchmark.race import TASKS
 OURS, KEPT = "mbrl-il", "kept"
 Results = dict[str, dict[str, list[dict[str, Any]]]]  # task, method, seed
 _COLOURS = {OURS: "C3", "PPO": "C0", "DQN": "C2", "SAC": "C1", "CrossQ": "C4", "MBPO": "C5"}
+_COLOURS |= {"RecurrentPPO": "C6"}
 
 
 def read_results(folder: Path, tasks: Iterable[str]) -> Results:

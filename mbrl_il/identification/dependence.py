@@ -21,7 +21,7 @@ from mbrl_il.randomness import Rng, derive_rng, draw_seed, integers
 from mbrl_il.view import View
 
 OUTCOME = -1  # in place of a column: the reward or termination
-_ROWS = 1200
+_ROWS, _MOST_FLAGS = 1200, 256
 _DEEPEST = Lags(48, 200)
 _PAST_VARIABLES, _MIXED_VARIABLES = 512, 16  # of each kind: in all, and that enter products
 _SEVERAL = 8  # steps
@@ -48,9 +48,11 @@ class Dependence:
     """Regressions on a sample of plain `rows`, which are in the order in which they were taken.
 
     The targets are the change of each feature of the observation, the reward and termination.
+    Last come the flags of the action mask, if any, which no model predicts.
 
     Attributes:
         columns: The column of the observation behind each target, or `OUTCOME`.
+        predicted: How many of the targets a model predicts.
         deepest: How far back it can look.
     """
 
@@ -59,7 +61,10 @@ class Dependence:
         self.columns = [*problem.observations.feature_columns, OUTCOME, OUTCOME]
         sampled = self.sample.of(rows)
         self._raw = self._targets(sampled.obs, sampled.next_obs, sampled.reward, sampled.terminated)
-        self._standard = standardised(self._raw).astype("f")
+        masks = sampled.action_mask
+        flags = self._raw[:0] if masks is None else masks.T[:_MOST_FLAGS].numpy(force=True)
+        self.predicted, self.columns = len(self.columns), self.columns + [OUTCOME] * len(flags)
+        self._standard = standardised(np.r_[self._raw, flags]).astype("f")
         self._widths = problem.observations.feature_width, problem.actions.feature_width
         longest = int(self.sample.ages.max())
         self.deepest = Lags(
@@ -105,7 +110,9 @@ class Dependence:
     @cached_property
     def _concurrent(self) -> list[tuple[list[Variable], np.ndarray, list[Regression]]]:
         names, present, mixed = self._variables(Lags())
-        names = names + [Variable(False, column, -1) for column in self.columns[:-2]]
+        names = names + [
+            Variable(False, column, -1) for column in self.columns if column != OUTCOME
+        ]
         ages, index = self.rows.ages().numpy(force=True), self.sample.index
         ends = np.flatnonzero(np.r_[ages[1:] == 0, True])
         reached = self.problem.observations.features(self.rows.next_obs).numpy(force=True)

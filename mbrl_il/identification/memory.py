@@ -66,7 +66,8 @@ class Regressed(Evidence):
         rng: Rng,
     ) -> None:
         self.dependence, self._model_errors = dependence, cache(model_errors)
-        self.targets = [t for t, column in enumerate(dependence.columns) if column not in ignored]
+        columns = dependence.columns[: dependence.predicted]
+        self.targets = [target for target, column in enumerate(columns) if column not in ignored]
         self._network_errors = cache(partial(dependence.network_errors, rng=rng))
 
     def lacks(self, lags: Lags, floor: float = _NOTABLE) -> bool:

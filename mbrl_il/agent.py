@@ -20,7 +20,7 @@ from mbrl_il.metrics import Row, describe_return, last_test
 from mbrl_il.outliers import Screen
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, derive_rng
-from mbrl_il.shielding.pid import PID
+from mbrl_il.shielding.pid import Carrier
 from mbrl_il.view import View
 
 _LOOP = """
@@ -54,7 +54,7 @@ class Agent:
         self.view = self.view or View(self.problem)
         self._rng = derive_rng(0, self.round, "predict", self.problem.device)
         self.carried_width = self.view.carried_width
-        if isinstance(self.policy, PID):
+        if isinstance(self.policy, Carrier):
             self.carried_width = self.policy.memory_width
         self._exported_rng: Rng | None = None
         codec = self.problem.observations
@@ -110,7 +110,7 @@ class Agent:
     ) -> tuple[Tensor, Any]:
         """`predict` on rows, unchecked: the actions, and what the next step needs. See `View`."""
         view, actions = self.view, self.problem.actions
-        if isinstance(self.policy, PID):  # it carries an integrator, in place of the window
+        if isinstance(self.policy, Carrier):  # a baseline with its own memory, not the window
             return self.policy.step(obs, carried)
         state = view.recall(obs, carried)
         chosen = self.policy.act(state, rng) if mask is None else self._masked.act(state, rng, mask)
@@ -143,7 +143,7 @@ class Agent:
 
         rng, left_out = self._exported_rng, ["action_mask"] if optional else []
         options: dict[str, Any] = {"name": self._name, "optional": left_out, "rng": rng}
-        view = None if isinstance(self.policy, PID) else self.view
+        view = None if isinstance(self.policy, Carrier) else self.view
         return export(Program(step, self.problem, examples, view=view, **options), path)
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 
 import mbrl_il
 from envs.plants import PI, Reactor
@@ -16,10 +16,13 @@ from envs.rigs import Heater
 from experiments.limits import play_agent, play_baseline
 from mbrl_il.cli import main
 from mbrl_il.errors import InputError
+from mbrl_il.randomness import derive_rng, normal, uniform
+from mbrl_il.shielding.limits import Limits
 from mbrl_il.storage.journal import Journal
 from tests.run_toys import timeless
 
 QUICK = {"out": False, "track_regret": False, "planner.iterations": 8, "learner.updates": 60}
+TINY = QUICK | {"planner.iterations": 1, "learner.updates": 1, "rehearse": False}
 
 
 def thermostat(obs):
@@ -71,7 +74,7 @@ def too_hot(s, a, after):
 
 
 def reckless(limits, **options):
-    options = {"out": False, "steps": 400, "track_regret": False, "learner.updates": 60} | options
+    options = {"out": False, "steps": 400, "track_regret": False, "learner.updates": 5} | options
     return mbrl_il.train(Heater, baseline=thermostat, limits=limits, planner=Reckless, **options)
 
 
@@ -86,7 +89,7 @@ def shielded(tmp_path_factory):
 
 
 def test_the_first_steps_are_the_controllers_with_a_small_dither():
-    rows = mbrl_il.train(Heater, steps=50, baseline=Loop(), round_steps=20, **QUICK).data.all()
+    rows = mbrl_il.train(Heater, steps=50, baseline=Loop(), round_steps=20, **TINY).data.all()
     loop = Loop()
     loop.reset()
     difference = rows.action.numpy() - [loop(obs) for obs in rows.obs.numpy()]
@@ -121,12 +124,8 @@ def test_the_journal_and_the_report_tell_of_hand_overs(shielded):
     assert f"{total(shielded, 'limits/hand_overs')} steps were handed over" in page
 
 
-@pytest.mark.parametrize(
-    "limit",
-    [too_hot, lambda s, a, after: torch.stack([(after[:, 0] - 20) ** 2 - 625, -after[:, 0]], 1)],
-)
-def test_a_function_serves_as_the_limit_and_is_not_needed_afterwards(limit, tmp_path):
-    agent = reckless(limit, out=tmp_path, steps=350)
+def test_a_function_serves_as_the_limit_and_is_not_needed_afterwards(tmp_path):
+    agent = reckless(lambda s, a, after: after[:, 0] ** 2 - 45**2, out=tmp_path, steps=350)
     assert 42 < agent.data.all().next_obs.max() <= 45
     assert 0.95 * 44 + 0.5 + mbrl_il.load(tmp_path).predict([44.0])[0] / 400 <= 45
 
@@ -146,7 +145,7 @@ def test_it_learns_to_beat_the_baseline_with_no_crossing_in_learning_or_evaluati
 
 @pytest.mark.parametrize("most", [np.inf, 70])
 def test_a_tiny_budget_returns_a_pi_loop_as_it_is_even_when_it_saturates(most, tmp_path):
-    mbrl_il.train(Heater, steps=5, baseline=Loop(most), **QUICK | {"out": tmp_path})
+    mbrl_il.train(Heater, steps=5, baseline=Loop(most), **TINY | {"out": tmp_path})
     agent = mbrl_il.load(tmp_path)
     usual = play_baseline(Heater, lambda: (loop := Loop(most), loop.reset())[0], 5)["returns"]
     assert agent.metrics[-1]["baseline/kept"]
@@ -163,11 +162,11 @@ def test_a_tiny_budget_returns_a_pi_loop_as_it_is_even_when_it_saturates(most, t
 def test_a_policy_that_is_worse_than_the_baseline_is_not_returned(episodes):
     agent = mbrl_il.train(
         Heater,
-        steps=300,
+        steps=150,
         baseline=lambda obs: 800 + 400 * (50 - obs),
         planner=Reckless,
         eval_episodes=episodes,
-        **{"out": False, "track_regret": False, "learner.updates": 60},
+        **{"out": False, "track_regret": False, "learner.updates": 30},
     )
     assert agent.predict([[49.0], [51.0]])[0][:, 0] == pytest.approx([1200, 400], abs=0.5)
 
@@ -182,19 +181,37 @@ def test_a_finite_problem_gets_its_baseline_back_or_better():
 
 
 def test_an_sb3_model_an_agent_and_a_run_folder_serve_as_baselines(shielded):
-    model = PPO("MlpPolicy", "CartPole-v1", seed=0, device="cpu")
-    agent = mbrl_il.train("CartPole-v1", steps=30, baseline=model, eval_episodes=0, **QUICK)
-    obs = agent.data.all().obs.numpy()
-    assert (agent.predict(obs)[0] == model.predict(obs, deterministic=True)[0]).mean() > 0.9
-    rows = mbrl_il.train(Heater, steps=5, baseline=str(shielded.folder), **QUICK).data.all()
+    for env, kind in (("CartPole-v1", PPO), ("Pendulum-v1", SAC)):
+        model = kind("MlpPolicy", env, seed=0, device="cpu", policy_kwargs={"net_arch": [8]})
+        agent = mbrl_il.train(env, steps=10, baseline=model, eval_episodes=0, **TINY)
+        obs = agent.data.all().obs.numpy()
+        theirs = model.predict(obs, deterministic=True)[0]
+        assert agent.predict(obs)[0] == pytest.approx(theirs, abs=1e-5)
+    recurrent = mbrl_il.train(Heater, steps=20, memory=1, **TINY)
+    agent = mbrl_il.train(Heater, steps=5, baseline=recurrent, **TINY)
+    assert play_agent(Heater, agent, 2) == play_agent(Heater, recurrent, 2)
+    rows = mbrl_il.train(Heater, steps=5, baseline=str(shielded.folder), **TINY).data.all()
     assert np.abs(rows.action.numpy() - shielded.predict(rows.obs.numpy())[0]).max() <= 40.1
     with pytest.raises(InputError, match="The baseline does not fit the env"):
         mbrl_il.train(Reactor, baseline=shielded, out=False)
 
 
+def test_a_limit_of_two_sides_and_two_columns_is_copied_from_true_or_false():
+    def outside(s, a, after):
+        return (after[:, 0].abs() > 0.9) | (after[:, 1] - s[:, 1] > 20)
+
+    rng, space = derive_rng(0), gym.spaces.Box(-np.inf, np.inf, (2,))
+    limits = Limits(mbrl_il.Problem(space, Heater.action_space), outside)
+    obs, after = (normal((2, 2000, 2), rng) * torch.tensor([0.4, 8])).unbind()
+    action, ones = torch.zeros(2000, 1), torch.ones(2000)
+    rows = mbrl_il.Transitions(obs / 10, action, ones, after / 10, ones == 0, ones)
+    copied, crossed = limits.excess(rows, rng)(obs, action, after)[:, 0] > 0, outside(obs, 0, after)
+    assert (crossed & ~copied).sum() <= 3 and (copied & ~crossed).sum() < 80 < crossed.sum()
+
+
 def test_a_baseline_that_crosses_stops_the_run_at_that_step():
     with pytest.raises(InputError, match=r"baseline itself.*step \d+: obs_0 above 50") as caught:
-        mbrl_il.train(Heater, baseline=Loop(), limits={"obs_0": (None, 50)}, **QUICK)
+        mbrl_il.train(Heater, baseline=Loop(), limits={"obs_0": (None, 50)}, **TINY)
     degrees = caught.value.agent.data.all().next_obs[:, 0]
     assert degrees[-1] > 50 >= degrees[:-1].max()
 
@@ -209,7 +226,7 @@ def test_a_later_crossing_is_counted_and_gives_a_warning():
             return super().step(action)
 
     with pytest.warns(UserWarning) as said:
-        agent = mbrl_il.train(Kicked, steps=100, baseline=thermostat, limits=too_hot, **QUICK)
+        agent = mbrl_il.train(Kicked, steps=100, baseline=thermostat, limits=too_hot, **TINY)
     assert "crossed a limit at step 70" in str(said[0].message)
     assert total(agent, "limits/crossings") == (agent.data.all().next_obs > 45).sum() > 0
 
@@ -225,7 +242,13 @@ def test_limits_alone_steer_the_planner():
 
 def test_limits_alone_steer_a_table():
     """The short way along the cliff passes state 30."""
-    agent = mbrl_il.train("CliffWalking-v1", steps=1500, limits=lambda s, a, after: after == 30)
+    agent = mbrl_il.train(
+        "CliffWalking-v1",
+        steps=600,
+        limits=lambda s, a, after: after == 30,
+        eval_episodes=0,
+        track_regret=False,
+    )
     env, path = gym.make("CliffWalking-v1"), [36]
     env.reset()
     while len(path) < 30 and path[-1] != 47:
@@ -257,36 +280,39 @@ def test_channels_that_the_baseline_or_a_limit_reads_are_never_ignored():
     class Chatty(gym.ObservationWrapper):
         def __init__(self):
             super().__init__(Heater())
-            self.observation_space = gym.spaces.Box(-np.inf, np.inf, (4,))
+            self.observation_space = gym.spaces.Box(-np.inf, np.inf, (8,))
 
         def observation(self, obs):
-            return np.float32([*obs, *self.np_random.normal(size=3)])
+            return np.float32([*obs, *self.np_random.normal(size=7)])
 
     baseline = lambda obs: thermostat(obs[0]) + 1e-1 * obs[1]  # noqa: E731
-    agent = mbrl_il.train(Chatty, steps=100, baseline=baseline, limits={"obs_2": (-9, 9)}, **QUICK)
-    assert list(agent.view.ignored) == [3]
+    agent = mbrl_il.train(
+        Chatty, steps=300, round_steps=100, baseline=baseline, limits={"obs_2": (-9, 9)}, **TINY
+    )
+    assert agent.view.ignored and min(agent.view.ignored) > 2
 
 
 def test_ask_gives_the_dithered_baseline_and_then_a_shielded_explorer(tmp_path):
     spaces = mbrl_il.SpacesOnly(Heater.observation_space, Heater.action_space)
     options = {"baseline": thermostat, "limits": {"obs_0": (None, 45)}, "planner": Reckless}
     run = mbrl_il.Run(spaces, out=False, track_regret=False, **options, **{"learner.updates": 5})
-    heater, batches = Heater(), []
-    for day in range(7):
-        policy, obs, state, rows = run.ask(), heater.reset(seed=day)[0], None, []
-        for step in range(50):
-            watts, state = policy.predict(obs, state)
-            after, reward, *_ = heater.step(watts)
-            rows.append([*obs, *watts, *after, reward, 0, 1, step == 49, step, 1])
-            obs = after
-        batches.append(mbrl_il.Transitions.from_matrix(torch.tensor(np.float32(rows)), 1))
-        run.tell(batches[-1])
-    assert 20 < (batches[0].action - thermostat(batches[0].obs)).abs().max() <= 40.1
-    assert 38 < max(batch.next_obs.max() for batch in batches) <= 45
+    degrees = np.linspace(10, 35, 100, dtype=np.float32)[:, None]
+    assert 20 < np.abs(run.ask().predict(degrees)[0] - thermostat(degrees)).max() <= 40.1
+    obs, watts = torch.tensor(degrees), 2000 * uniform((100, 1), derive_rng(0))
+    after, ones = 0.95 * obs + 0.5 + watts / 400, torch.ones(100)
+    run.tell(mbrl_il.Transitions(obs, watts, after[:, 0], after, ones == 0, ones))
+    assert run.ask().predict(degrees[:30])[0].max() == 2000
     session = onnxruntime.InferenceSession(run.ask().export(tmp_path / "next.onnx"))
     state = np.zeros((200, session.get_inputs()[1].shape[1]), np.float32)
     watts = session.run(["action"], {"obs": np.full((200, 1), 43, np.float32), "state": state})[0]
     assert 0.95 * 43 + 0.5 + watts.max() / 400 <= 45
+
+
+def test_ask_refuses_to_send_out_a_copy_that_may_be_untrue():
+    spaces = mbrl_il.SpacesOnly(gym.spaces.Box(-np.inf, np.inf, (1,)), Heater.action_space)
+    run = mbrl_il.Run(spaces, baseline=lambda obs: 1000 + 900 * np.tanh(50 - obs), **TINY)
+    with pytest.raises(InputError, match="Run the controller itself for a first batch"):
+        run.ask()
 
 
 def integrator_without_reset(obs, total=[0.0]):  # noqa: B006

@@ -15,6 +15,7 @@ from mbrl_il.masking.rounds import explorer_of, wishing
 from mbrl_il.process import seeded
 from mbrl_il.randomness import Rng
 from mbrl_il.runs.parts import Parts
+from mbrl_il.shielding.planners import ShieldedPlanner
 from mbrl_il.shielding.shield import Shield, ShieldedPolicy, bare
 from mbrl_il.trainer import Trainer
 
@@ -79,6 +80,8 @@ def exploring_agent(latest: Agent, parts: Parts, seed: int, rng: Rng) -> Explori
     problem, collector, data = parts.view.problem, parts.collector, parts.data
     if collector.sets_states:
         raise InputError("`ask` gives a policy, and this run's collector sets the env's state.")
+    if isinstance(parts.planner, ShieldedPlanner):
+        parts.planner.copier.require_trusted()
     trainer = Trainer(problem, parts.learner, parts.planner, data, seed, parts.view, parts.masks)
     with seeded(rng), torch.no_grad():
         exploration = trainer.prepare(parts.warden or collector, rng)

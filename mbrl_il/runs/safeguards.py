@@ -1,5 +1,6 @@
 """A run's `baseline` and `limits`, from the options to the wrappers that heed them."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,13 @@ from mbrl_il.imports import import_path
 from mbrl_il.problem import Problem
 from mbrl_il.process import as_user, seeded
 from mbrl_il.randomness import derive_rng
-from mbrl_il.shielding.baseline import Controller
+from mbrl_il.shielding.baseline import Controller, Copier
+from mbrl_il.shielding.borrowed import Borrowed, EnvTerms
 from mbrl_il.shielding.limits import Limits
+from mbrl_il.shielding.pid import Carrier
 from mbrl_il.shielding.planners import LimitedPlanner, ShieldedPlanner
 from mbrl_il.storage.saved_agent import load
+from mbrl_il.view import View
 
 
 class Safeguards:
@@ -31,6 +35,8 @@ class Safeguards:
         self.controller, self.reported = None, set[str]()
         if settings.baseline is not None:
             self.controller = Controller(problem, _baseline(settings.baseline, problem))
+            self.controller.borrowed = _borrowed(self.controller)
+        self._has_no_steps = not settings.steps
         if self.limits and self.controller and problem.observations.finite:
             raise InputError(
                 "A baseline with limits needs a continuous observation: on a finite problem, "
@@ -52,12 +58,28 @@ class Safeguards:
             )
         if self.controller:
             with seeded(derive_rng(0, device=problem.device)), torch.no_grad():
-                return ShieldedPlanner(problem, planner, self.limits, self.controller)
+                copier = Copier(problem, self.controller, acts_first=self._has_no_steps)
+            return ShieldedPlanner(problem, planner, self.limits, copier)
         return LimitedPlanner(problem, planner, self.limits) if self.limits else planner
 
     def columns(self, rows: Transitions) -> set[int]:
         """Those of the observation that either reads, and that must never be ignored."""
         return set().union(*(each.columns(rows) for each in (self.limits, self.controller) if each))
+
+
+def _borrowed(controller: Controller) -> Borrowed | None:
+    """The policy of an agent or of an SB3 model, which then needs no copy."""
+    source, problem = controller.source, controller.problem
+    if isinstance(source, Agent):
+        usable = source.problem.device == problem.device and not isinstance(source.policy, Carrier)
+        return Borrowed(source.policy, source.view) if usable else None
+    base = sys.modules.get("stable_baselines3.common.base_class")  # loaded if it is theirs
+    if not (base and isinstance(source, base.BaseAlgorithm)) or controller.memory:
+        return None
+    from mbrl_il.planners.sb3 import SB3Policy
+
+    adapter: Any = EnvTerms(problem, squashed=source.policy.squash_output)
+    return Borrowed(SB3Policy(source.policy, adapter).to(problem.device), View(problem))
 
 
 def _baseline(given: Any, problem: Problem) -> Any:

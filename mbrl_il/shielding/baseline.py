@@ -17,12 +17,14 @@ from mbrl_il.nn.networks import moments
 from mbrl_il.problem import Problem
 from mbrl_il.process import as_user
 from mbrl_il.randomness import Rng, derive_rng, integers, normal, uniform
-from mbrl_il.shielding.pid import EARLY_STEPS, PID
+from mbrl_il.shielding.borrowed import Borrowed, BorrowedWithMemory
+from mbrl_il.shielding.pid import EARLY_STEPS, PID, Carrier
 from mbrl_il.shielding.surrogate import EXACT, Surrogate, saturating_error
 from mbrl_il.window import Window
 
 _QUERIES, _CHECKS, _LENGTH = 8000, 400, 32  # the last is of an imagined episode
-_UPDATES, _FIRST_UPDATES = 2500, 400
+_UPDATES, _ROUGH = 2500, 0.2  # the share of the effort for a copy that will hardly act
+_POOR = 0.03
 _MOST_TABLE_STATES = 20_000
 _BOUNDLESS = 1e6
 _CLAMPED = 0.2  # of the early steps of a linear loop, whose integrator may be at a limit
@@ -33,10 +35,12 @@ class Controller:
 
     Attributes:
         memory: How many past steps its copy needs.
+        borrowed: The same as tensor code, if it is that already.
     """
 
     def __init__(self, problem: Problem, source: Any) -> None:
         self.problem, self.source, self._state = problem, source, None
+        self.borrowed: Borrowed | None = None
         self.recurrent = hasattr(source, "predict") and _takes_state(source.predict)
         if not (callable(source) or hasattr(source, "predict") or isinstance(source, Policy)):
             raise InputError(
@@ -46,32 +50,12 @@ class Controller:
         self.memory = self._find_memory(derive_rng(0, device=problem.device))
 
     def reset(self) -> None:
-        self._state = None
-        if hasattr(self.source, "reset"):
-            as_user(self.source.reset)
+        as_user(self._reset)
 
     def act(self, obs: np.ndarray) -> np.ndarray:
-        """The next action of an episode, from one plain row. Agents take a batch of each too."""
-        source, problem = self.source, self.problem
-        if isinstance(source, Policy):
-            return source.act(torch.from_numpy(obs[None]).to(problem.device))[0].numpy(force=True)
-        shown = problem.observations.decode(obs)
-        if self.recurrent:
-            starts = np.full(obs.shape[:-1] or 1, self._state is None)
-            chosen, self._state = as_user(
-                source.predict, shown, self._state, starts, deterministic=True
-            )
-        elif hasattr(source, "predict"):
-            chosen = as_user(source.predict, shown, deterministic=True)[0]
-        else:
-            chosen = as_user(source, shown)
-        chosen = chosen.numpy(force=True) if isinstance(chosen, Tensor) else chosen
-        return np.asarray(chosen, np.float32).reshape(*obs.shape[:-1], problem.actions.width)
-
-    def ask(self, obs: np.ndarray) -> np.ndarray:
-        """`act`, for an action that will be sent."""
+        """The next action of a real episode, from one plain row."""
         try:
-            action = self.act(obs)
+            action = as_user(self._act, obs)
         except Exception as error:
             raise InputError(
                 f"The baseline failed on the observation {obs}. {type(error).__name__}: {error}"
@@ -82,27 +66,7 @@ class Controller:
 
     def play(self, episodes: list[Tensor]) -> Transitions:
         """Its own actions on each sequence of plain observations, as far as it has an answer."""
-        parts, codec, failure = [], self.problem.actions, "It returned NaN or infinity."
-        together = self.recurrent and any(hasattr(self.source, n) for n in ("view", "policy"))
-        for _, alike in itertools.groupby(episodes, len if together else id):
-            group, actions = torch.stack(list(alike), 1), []
-            try:
-                self.reset()
-                with np.errstate(all="ignore"):
-                    for obs in group.numpy(force=True):
-                        action = self.act(obs) if together else self.act(obs[0])[None]
-                        if not np.isfinite(action).all():
-                            break
-                        actions.append(action)
-            except Exception as error:  # an imagined observation may be one that cannot happen
-                failure = f"{type(error).__name__}: {error}"
-            for index, episode in enumerate(group[: len(actions)].unbind(1)):
-                parts.append((episode, [action[index] for action in actions]))
-        if not any(actions for _, actions in parts):
-            raise InputError(
-                f"The baseline must turn one observation of {self.problem.observation_space} into "
-                f"one action of {self.problem.action_space}. {failure}"
-            )
+        parts, codec = as_user(self._answers, episodes), self.problem.actions
         obs = torch.cat([seen for seen, _ in parts])
         action = obs.new_tensor(np.array([each for _, actions in parts for each in actions]))
         step = obs.new_tensor([n for _, actions in parts for n in range(len(actions))]).long()
@@ -121,10 +85,59 @@ class Controller:
                 read.add(column)
         return read or set(range(codec.width))
 
+    def _reset(self) -> None:
+        self._state = None
+        if hasattr(self.source, "reset"):
+            self.source.reset()
+
+    def _act(self, obs: np.ndarray) -> np.ndarray:
+        """For one plain row. Agents and SB3 models take a batch too."""
+        source, problem = self.source, self.problem
+        if isinstance(source, Policy):
+            chosen = source.act(torch.from_numpy(obs[None]).to(problem.device))
+        elif self.recurrent:
+            starts = np.full(obs.shape[:-1] or 1, self._state is None)
+            chosen, self._state = source.predict(
+                problem.observations.decode(obs),
+                state=self._state,
+                episode_start=starts,
+                deterministic=True,
+            )
+        elif hasattr(source, "predict"):
+            chosen = source.predict(problem.observations.decode(obs), deterministic=True)[0]
+        else:
+            chosen = source(problem.observations.decode(obs))
+        action = chosen.numpy(force=True) if isinstance(chosen, Tensor) else chosen
+        return np.array(action, np.float32).reshape(*obs.shape[:-1], problem.actions.width)
+
+    @np.errstate(all="ignore")
+    def _answers(self, episodes: list[Tensor]) -> list[tuple[Tensor, list[np.ndarray]]]:
+        parts, failure = [], "It returned NaN or infinity."
+        together = self.recurrent and any(hasattr(self.source, n) for n in ("view", "policy"))
+        for _, alike in itertools.groupby(episodes, len if together else id):
+            group, actions = torch.stack(list(alike), 1), []
+            try:
+                self._reset()
+                for obs in group.numpy(force=True):
+                    action = self._act(obs) if together else self._act(obs[0])[None]
+                    if not np.isfinite(action).all():
+                        break
+                    actions.append(action)
+            except Exception as error:  # an imagined observation may be one that cannot happen
+                failure = f"{type(error).__name__}: {error}"
+            for index, episode in enumerate(group[: len(actions)].unbind(1)):
+                parts.append((episode, [action[index] for action in actions]))
+        if not any(actions for _, actions in parts):
+            raise InputError(
+                f"The baseline must turn one observation of {self.problem.observation_space} into "
+                f"one action of {self.problem.action_space}. {failure}"
+            )
+        return parts
+
     def _find_memory(self, rng: Rng) -> int:
         """None if it acts alike from a reset. One step if that makes it linear, as a PI loop is."""
         problem = self.problem
-        rows = self.play(_imagined(problem, None, _CHECKS * 4, _LENGTH, rng))
+        rows = self.play(_imagined(problem, None, _CHECKS * 2, _LENGTH, rng))
         again = self.play(list(rows.obs.flip(0)[:, None])).action.flip(0)
         span = problem.actions.high - problem.actions.low
         alike = len(again) == len(rows) and ((again - rows.action).abs() <= EXACT * span).all()
@@ -245,7 +258,7 @@ class BaselineTable(Policy):
         return self.table[self.observations.index(obs[:, : self.observations.width])]
 
 
-BASELINES = BaselineCopy, BaselineTable, PID
+BASELINES = BaselineCopy, BaselineTable, Borrowed, Carrier
 
 
 class Copier:
@@ -255,21 +268,27 @@ class Copier:
         copy: It can take over in any state.
         alone: The truest copy for whole episodes.
         error: That one's, as a share of the action's range or of the discrete actions.
+
+    Args:
+        acts_first: Whether the copy may act before there is any data, in the controller's place.
     """
 
     transient = ("controller",)  # the user keeps it
 
-    def __init__(self, problem: Problem, controller: Controller) -> None:
+    def __init__(self, problem: Problem, controller: Controller, acts_first: bool) -> None:
         self.problem, self.controller = problem, controller
         self.rows, self.error, self.copy_error, codec = 0, 0.0, 0.0, problem.plain.observations
-        if not controller.memory and 0 < codec.count <= _MOST_TABLE_STATES:
+        borrowed = controller.borrowed
+        if borrowed and not controller.memory and isinstance(borrowed.policy, nn.Module):
+            self.copy: Policy = borrowed  # one network, so fast enough to imagine
+            self.alone = self.copy
+        elif not controller.memory and 0 < codec.count <= _MOST_TABLE_STATES:
             played = controller.play(list(codec.all_rows()[:, None]))
             table = problem.actions.low.repeat(codec.count, 1)
             table[codec.index(played.obs)] = played.action
-            self.copy: Policy = BaselineTable(problem, table)
-            self.alone = self.copy
+            self.copy = self.alone = BaselineTable(problem, table)
         else:
-            self._fit(None, _FIRST_UPDATES, derive_rng(0, device=problem.device))
+            self._fit(None, 1 if acts_first else _ROUGH, derive_rng(0, device=problem.device))
 
     def update(self, real: Transitions, rng: Rng) -> None:
         """Fit it anew if it errs more than it did, or errs at all and the data has doubled."""
@@ -281,15 +300,30 @@ class Copier:
             error > EXACT / 10 and (outgrown or error > 3 * self.copy_error + EXACT)
         ):
             self.rows = len(real)
-            self._fit(real, _UPDATES, rng)
+            self._fit(real, 1, rng)
 
-    def _fit(self, real: Transitions | None, updates: int, rng: Rng) -> None:
-        rows = self._played(real, _QUERIES, rng)
+    def require_trusted(self) -> None:
+        """Refuse to send out a copy that no real state has guided, unless it is sure to be true."""
+        codec, copy = self.problem.plain.observations, self.copy
+        if self.rows or not isinstance(copy, BaselineCopy) or copy.linear:
+            return
+        if self.copy_error > _POOR or not ((codec.high - codec.low) < _BOUNDLESS).all():
+            raise InputError(
+                "The baseline is not linear, so copying it needs real observations, or tight "
+                "bounds on them. Run the controller itself for a first batch, best with a small "
+                "dither, and `tell` that log before the first `ask`."
+            )
+
+    def _fit(self, real: Transitions | None, effort: float, rng: Rng) -> None:
+        rows = self._played(real, int(effort * _QUERIES), rng)
         self.copy = copy = BaselineCopy(self.problem, self.controller.memory, rows)
-        copy.refine(rows, updates, rng)
+        copy.refine(rows, int(effort * _UPDATES), rng)
         self.error = self.copy_error = copy.error(self._played(real, _CHECKS, rng))
         self.alone, actions = copy, self.problem.actions
-        if self.controller.memory and not actions.finite:
+        if borrowed := self.controller.borrowed:
+            self.alone = BorrowedWithMemory(borrowed, copy) if borrowed.view.window else borrowed
+            self.error = 0.0
+        elif self.controller.memory and not actions.finite:
             loop = PID(actions, rows[rows.step < 2 * _LENGTH], copy)
             if loop.error <= max(copy.error(rows), EXACT / 10):
                 self.alone, self.error = loop, loop.error

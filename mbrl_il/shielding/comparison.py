@@ -12,7 +12,7 @@ from mbrl_il.data import Transitions
 from mbrl_il.intervals import MIN_SAMPLES, Estimate
 from mbrl_il.nn.rollouts import imagine
 from mbrl_il.randomness import Rng
-from mbrl_il.shielding.pid import PID
+from mbrl_il.shielding.pid import Carrier
 from mbrl_il.shielding.posterior import DRAWS, Posterior
 from mbrl_il.shielding.shield import DITHER
 from mbrl_il.spaces import Codec
@@ -58,8 +58,8 @@ def imagined_gain(
     def gains(returns: Callable[[Act], Tensor]) -> Tensor:
         """[DRAWS, starts]"""
         usual = returns(baseline.act)
-        if isinstance(baseline, PID):  # not every start is a reset, so take its better form
-            usual = usual.maximum(returns(baseline.player(DRAWS * len(starts))))
+        if isinstance(baseline, Carrier):  # not every start is a reset, so take its better form
+            usual = usual.maximum(returns(baseline.player()))
         return (returns(act) - usual).double()
 
     each = gains(in_model).mean(0)

@@ -5,6 +5,7 @@ matters only where the baseline plays whole episodes: as the agent, until a bett
 """
 
 import itertools
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -42,11 +43,36 @@ class AntiWindup:
         return output, torch.where(frozen, integral, summed - self.tracks * excess)
 
 
-class PID(Policy):
-    """Fitted to the controller's `rows`. Without its memory, it acts as `windowed` does.
+class Carrier(Policy):
+    """A baseline with a memory of its own, for whole episodes. Without it, `windowed` acts."""
+
+    windowed: Policy
+    memory_width: int
+
+    def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
+        return self.windowed.act(obs)
+
+    @abstractmethod
+    def step(self, state: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """The action and the next memory. Zeros begin an episode."""
+
+    def player(self) -> Callable[[Tensor], Tensor]:
+        """A function that acts in a batch of episodes from their start, and keeps their memory."""
+        kept: list[Tensor] = []
+
+        def act(state: Tensor) -> Tensor:
+            memory = kept.pop() if kept else state.new_zeros(len(state), self.memory_width)
+            action, memory = self.step(state, memory)
+            kept.append(memory)
+            return action
+
+        return act
+
+
+class PID(Carrier):
+    """Fitted to the controller's `rows`. It carries the integrals, the last observation and a 1.
 
     Attributes:
-        memory_width: Of what `step` carries: the integrals, the last observation, and a 1.
         error: Over those rows, as a share of the action's range.
     """
 
@@ -72,11 +98,7 @@ class PID(Policy):
         self.anti_windup, error = _identify(*terms, targets, present)
         self.error = float(error.mean()) / 2
 
-    def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
-        return self.windowed.act(obs)
-
     def step(self, state: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """The action and the next memory. Zeros begin an episode."""
         integral, last, begun = memory.split_with_sizes([self.actions.width, self.width, 1], 1)
         obs = state[:, : self.width] - self.centre
         direct, summed = self._terms(obs, last, begun)
@@ -85,17 +107,6 @@ class PID(Policy):
         )
         action = (self.middle + output * self.half).clamp(self.actions.low, self.actions.high)
         return action, torch.cat([integral, obs, torch.ones_like(begun)], 1)
-
-    def player(self, episodes: int) -> Callable[[Tensor], Tensor]:
-        """A function that acts in that many episodes from their start, and keeps their memory."""
-        memory = self.bias.new_zeros(episodes, self.memory_width)
-
-        def act(state: Tensor) -> Tensor:
-            nonlocal memory
-            action, memory = self.step(state, memory)
-            return action
-
-        return act
 
     @staticmethod
     def _terms(obs: Tensor, last: Tensor, begun: Tensor) -> tuple[Tensor, Tensor]:

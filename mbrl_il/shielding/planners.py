@@ -10,7 +10,7 @@ from mbrl_il.core import Metrics, Model, Plan, Planner, Policy
 from mbrl_il.data import Dataset, Transitions
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, late_integers
-from mbrl_il.shielding.baseline import Controller, Copier
+from mbrl_il.shielding.baseline import Copier
 from mbrl_il.shielding.comparison import imagined_gain, real_gain
 from mbrl_il.shielding.limits import Excess, Limits, usual_room
 from mbrl_il.shielding.models import LimitedModel, ShieldedModel, fit_margin
@@ -70,10 +70,10 @@ class ShieldedPlanner(LimitedPlanner):
     """
 
     def __init__(
-        self, problem: Problem, planner: Planner, limits: Limits | None, controller: Controller
+        self, problem: Problem, planner: Planner, limits: Limits | None, copier: Copier
     ) -> None:
         super().__init__(problem, planner, limits)
-        self.copier = Copier(problem, controller)
+        self.copier = copier
         self.shield = Shield(problem.actions, self.copier.copy)
         self.margin: Surrogate | None = None
         self.found: Metrics = {}

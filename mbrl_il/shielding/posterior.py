@@ -170,7 +170,7 @@ def _noise(errors: Tensor, fitted: Tensor) -> tuple[Tensor, Tensor]:
     The newest steps are the nearest to the limits, and hidden state makes errors persist.
     """
     recent = errors[-_RECENT:]
-    noise = fitted.maximum(recent.square().mean(0).sqrt()).maximum(recent.abs().amax(0) / _WORST)
+    noise = fitted.maximum(recent.square().mean(0).sqrt()).maximum(errors.abs().amax(0) / _WORST)
     lags = min(_LAGS, len(recent))
     summed = recent.unfold(0, lags, 1).sum(-1).square().mean(0) / lags
     return noise, (summed / noise**2).sqrt().clamp(min=1)

@@ -77,7 +77,7 @@ class Warden(Collector):
             controller.reset()
         if self.system.steps < FIRST_STEPS:
             self._shown.append(obs := self.system.problem.observations.encode(self.system.shown))
-            action = dither(shield.actions, state.new_tensor(controller.ask(obs))[None], self._rng)
+            action = dither(shield.actions, state.new_tensor(controller.act(obs))[None], self._rng)
         elif self._reference:
             action = shield.backup.act(state)
         else:
@@ -135,7 +135,7 @@ class Warden(Collector):
             controller = self.planner.copier.controller
             controller.reset()
             for obs in self._shown:
-                controller.ask(obs)
+                controller.act(obs)
 
     def _riskier(self, state: Tensor, wish: Tensor) -> bool:
         """Whether the policy crosses more often in the model after `wish` than after its own."""

@@ -112,6 +112,10 @@ KINDS: dict[str, tuple[str, str]] = {
     "pid": ("shielding.pid:PID", "actions windowed width memory_width middle half centre direct "
             "integral bias anti_windup error"),
     "anti-windup": ("shielding.pid:AntiWindup", "late freezes tracks low high"),
+    "borrowed": ("shielding.borrowed:Borrowed", "policy problem ignored"),
+    "borrowed-with-memory": ("shielding.borrowed:BorrowedWithMemory", "borrowed windowed "
+                             "memory_width"),
+    "env-terms": ("shielding.borrowed:EnvTerms", "observations actions squashed"),
     "copier": ("shielding.baseline:Copier", "copy alone rows error copy_error"),
     "bounds": ("shielding.limits:Bounds", "signs edges"),
     "learned-excess": ("shielding.limits:LearnedExcess", "copies"),

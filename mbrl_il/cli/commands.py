@@ -24,8 +24,9 @@ if TYPE_CHECKING:
     from mbrl_il.agent import Agent
     from mbrl_il.runs.run import Run
 
+_FORMAT = ("encoding", "decimal", "sheet", "time_format")
 # The values of all other flags are YAML.
-_TEXT = ("env", "out", "logs", "group", "wandb", "encoding", "decimal", "sheet", "expert")
+_TEXT = ("env", "out", "logs", "group", "wandb", "expert", *_FORMAT)
 _GROUPS = ("kwargs.", "parameters.", "scale.")
 
 

@@ -201,7 +201,7 @@ def _tell(parser: _Parser) -> None:
     """
     parser.add("folder", "DIR", "the run folder, which `init` begins")
     parser.add("log", "LOG", "a CSV, spreadsheet, Parquet or npz file, or a Minari dataset")
-    parser.settings("log_columns", "encoding", "decimal", "sheet")
+    parser.settings("log_columns", "encoding", "decimal", "sheet", "time_format")
     parser.switch("--trust", _TRUST)
 
 
@@ -264,7 +264,8 @@ def _rank(parser: _Parser) -> None:
     parser.add("--steps", "N", "real steps (default: 2000; tables 20000; logs 0)", type=int)
     parser.add("--expert", "PATH", "a run folder, or the import path of a policy")
     parser.add("--seed", "S", "the same seed gives the same ranking", type=int)
-    parser.settings("kwargs", "gamma", "logs", "log_columns", "encoding", "decimal", "sheet")
+    parser.settings("kwargs", "gamma", "reward", "terminated", "logs")
+    parser.settings("log_columns", "encoding", "decimal", "sheet", "time_format")
     parser.add("--out", "DIR", "a new folder for the results (default: runs/ENV-TIME)")
     parser.add("--wandb", "PROJECT", "send the ranking table to this wandb project")
     parser.switch("--json", "print JSON in place of the table")

@@ -11,6 +11,7 @@ from mbrl_il.errors import InputError
 SLOTS = ("learner", "model", "loss", "planner", "collector", "explorer")
 UNWRITTEN = "python_object"  # in a config, the key that stands for what YAML cannot hold
 LOGGED_SYSTEM = "mbrl_il.logs.logged_system"  # the env of a run that has only logs
+_LOG_FORMAT = ("encoding", "decimal", "sheet", "time_format")
 _LEAST = {
     "steps": 0,
     "seed": 0,
@@ -80,6 +81,9 @@ class Settings:
     encoding: str | None = _option(None, "NAME", "of a text log, such as cp1252 (default: UTF-8)")
     decimal: str | None = _option(None, "MARK", "the decimal mark of a text log: . or ,")
     sheet: str | None = _option(None, "NAME", "the sheet of a workbook that holds the log")
+    time_format: str | None = _option(
+        None, "PATTERN", "of a log's time stamps, as strptime takes it (default: found from them)"
+    )
     discrete: Any = _option(
         None, "LIST", "with logs and no env, the columns that are categories, as in '[action]'"
     )
@@ -134,7 +138,7 @@ class Settings:
 
     @property
     def log_format(self) -> dict[str, Any]:
-        return {"encoding": self.encoding, "decimal": self.decimal, "sheet": self.sheet}
+        return {name: getattr(self, name) for name in _LOG_FORMAT}
 
     def options(self) -> dict[str, Any]:
         return {option.name: getattr(self, option.name) for option in fields(self)}

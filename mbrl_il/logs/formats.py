@@ -5,6 +5,7 @@ Those made of rows of cells, CSV and spreadsheets, are in rows.py.
 
 import glob
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,6 +43,7 @@ class Sheet(ABC):
 
     names: list[str]
     spaces: tuple[Space, Space] | None = None  # where the format records them
+    words: Counter[str] = Counter()  # the text that `read` found in place of numbers
 
     @abstractmethod
     def read(self, names: Sequence[str]) -> list[np.ndarray]:
@@ -50,6 +52,13 @@ class Sheet(ABC):
     @abstractmethod
     def cell(self, name: str, row: int) -> str:
         """One cell as the file has it, for a message."""
+
+    @abstractmethod
+    def texts(self, names: Sequence[str]) -> np.ndarray:
+        """For each row that `read` gave, the cells of these columns as one string."""
+
+    def stamped_by(self, names: Sequence[str]) -> None:  # noqa: B027
+        """Have `read` take a row that is cut short as empty, but for these columns."""
 
     def advice(self, text: str) -> str:
         """A sentence on why a cell was not read as a number, where that is not plain."""
@@ -81,6 +90,10 @@ class ArraySheet(Sheet):
 
     def cell(self, name: str, row: int) -> str:
         return str(self.columns[name][row])
+
+    def texts(self, names: Sequence[str]) -> np.ndarray:
+        columns = (self.columns[name].astype(str).tolist() for name in names)
+        return np.array([" ".join(cells) for cells in zip(*columns, strict=True)], object)
 
 
 @contextmanager
@@ -124,6 +137,11 @@ class ParquetSheet(Sheet):
     def cell(self, name: str, row: int) -> str:
         query = f"SELECT {self.cells[name]}::VARCHAR FROM {_SOURCE} LIMIT 1 OFFSET {row}"
         return self._rows(query)[0][0] or ""
+
+    def texts(self, names: Sequence[str]) -> np.ndarray:
+        cells = ", ".join(self.cells[name] for name in names)
+        rows = self._rows(f"SELECT concat_ws(' ', {cells}) FROM {_SOURCE}")
+        return np.array([text for (text,) in rows], object)
 
     def _rows(self, query: str) -> list[tuple]:
         with duckdb_connection(self._FAILURE) as database:

@@ -38,24 +38,31 @@ def landmarks(columns: Columns) -> set[str]:
 
 class Naming:
     """`columns` maps our names to the file's. `obs`, `action` and `next_obs` may each map to a
-    stem that replaces theirs, or to a list of all their columns."""
+    stem that replaces theirs, or to a list of all their columns. A log that is `stamped` has
+    a column for "time", or one for the date and one for the clock, and none for `next_obs`."""
 
     def __init__(self, names: Sequence[str], columns: Columns) -> None:
         self.names, self.columns, self.unused = names, columns, set(columns)
+        self.stamped = "time" in columns
         for ours, theirs in columns.items():
-            if not isinstance(theirs, Sequence if ours in VECTORS else str):
+            if not isinstance(theirs, Sequence if ours in (*VECTORS, "time") else str):
                 raise InputError(f"`columns` maps {ours!r} to {theirs!r}, not to a column's name.")
         self.taken: dict[str, str] = {}  # our name for each of the file's that is in use
         self.by_key: dict[str, list[str]] = {}
         for name in names:
             self.by_key.setdefault(key_of(name), []).append(name)
+        for role in ("time", "obs", "action") if self.stamped else ():
+            # A tag is no stem: FV 100 and FV 200 are not parts of one vector.
+            if isinstance(tag := columns.get(role), str) and (role == "time" or self._find(tag)):
+                self.columns = {**self.columns, role: [tag]}
 
     def vectors(self, obs: Sequence[str], action: Sequence[str]) -> list[list[str]]:
-        """The file's names for the columns of obs, action and next_obs, given ours."""
+        """The file's names for the columns of obs, action and any next_obs, given ours."""
         ours = obs, action, [f"next_{name}" for name in obs]
-        found = [self._vector(role, names) for role, names in zip(VECTORS, ours, strict=True)]
+        roles = VECTORS[:2] if self.stamped else VECTORS
+        found = [self._vector(role, names) for role, names in zip(roles, ours, strict=False)]
         used = {key_of(str(name)) for name in (*self.taken, *self.columns.values())}
-        for role, theirs in zip(VECTORS, found, strict=True):
+        for role, theirs in zip(roles, found, strict=True):
             if isinstance(stem := self._mapped(role), str):
                 stems = {s for s in map(stem_of, theirs) if s.startswith(stem_of(stem))}
                 for key in sorted(self.by_key.keys() - used - stems):
@@ -108,6 +115,27 @@ class Naming:
                 )
         return found
 
+    def times(self) -> list[str]:
+        """The file's names for the columns that make up a time stamp."""
+        if not (names := self._mapped("time")):
+            raise InputError("`columns` maps 'time' to no column.")
+        return [self._take("time", name) for name in names]
+
+    def outcomes(self, ruled: Sequence[str]) -> dict[str, str]:
+        """A stamped log's columns for `reward` and `terminated`, if any. Call it last.
+
+        Those that a function of the user's gives are `ruled`, and are read only if mapped.
+        """
+        unmapped = [name for name in REQUIRED if name not in (*self.columns, *ruled)]
+        wanted = [name for name in REQUIRED if name in self.columns and self._mapped(name)]
+        wanted += [name for name in unmapped if self._find(name) not in (None, *self.taken)]
+        if self.unused:
+            raise InputError(
+                f"the mapping names {sorted(self.unused)}. Beside 'time' it takes obs, action, "
+                "reward and terminated, as each step ends in the next row."
+            )
+        return {name: self._take(name, self._mapped(name)) for name in wanted}
+
     def own(self) -> dict[str, str]:
         """The optional columns that are ours without a mapping.
 
@@ -151,10 +179,13 @@ class Naming:
             found = self._find(f"{theirs}_0")  # a column of vectors of one number
         if found is None:
             present = ", ".join(self.names[:40]) or "nothing"
+            needs = "a column for each tag" if self.stamped else ", ".join(VECTORS + REQUIRED)
+            history = " If it has a row for each time stamp, map 'time'."
             raise InputError(
-                f"the header has no column {theirs!r}. It has: {present}. A row needs "
-                f"{', '.join(VECTORS + REQUIRED)}. To use another name, map {ours!r} to it in "
-                "`columns`."
+                f"the header has no column {theirs!r}. It has: {present}. A row needs {needs}. "
+                f"To use another name, map {ours!r} to it in `columns`."
+                + history
+                * ours.startswith("next_obs")
             )
         if self.taken.setdefault(found, ours) != ours:
             raise InputError(

@@ -1,9 +1,10 @@
 """Reads a log's rows, or its spaces."""
 
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,15 @@ from gymnasium import Space
 
 from mbrl_il.data import Transitions
 from mbrl_il.errors import InputError
+from mbrl_il.logs.cells import Cells
 from mbrl_il.logs.formats import ArraySheet, ParquetSheet, Sheet, format_of, minari_sheet
 from mbrl_il.logs.kinds import Column, settle, space_of
 from mbrl_il.logs.naming import Columns, Naming, key_of, landmarks
 from mbrl_il.logs.rows import CsvSheet, workbook_sheet
+from mbrl_il.logs.series import Series, read_series
 from mbrl_il.problem import Problem
-from mbrl_il.spaces import MAX_EXACT_INTEGER, Codec
+from mbrl_il.spaces import MAX_EXACT_INTEGER
 from mbrl_il.systems.spaces_only import SpacesOnly
-
-_ROUNDING = 1e-5  # of an action's range: what printing a limit in few digits can add to it
-_OFFSET = 0.01  # of an observation's range: how far off a sensor at its limit may read
 
 
 def read_transitions(
@@ -33,18 +33,27 @@ def read_transitions(
     encoding: str | None = None,
     decimal: str | None = None,
     sheet: str | None = None,
+    time_format: str | None = None,
 ) -> Transitions:
     """The rows of a CSV, spreadsheet, Parquet or npz file, or of a Minari dataset's folder.
 
     An `InputError` names the row and column of the first cell that cannot be used.
 
     Args:
-        columns: Maps our column names to the file's.
+        columns: Maps our column names to the file's. With "time", the file is plant history: it
+            has a row for each time stamp, and `problem.reward` gives the reward. One line on
+            standard error then reports the rows used and set aside.
         encoding: Of a text file, such as "cp1252" or "utf-16". By default UTF-8.
         decimal: The decimal mark, "." or ",". By default the one that the numbers show.
         sheet: The name of a spreadsheet's sheet. By default the only one with a log.
+        time_format: Of the time stamps, such as "%d/%m/%Y %H:%M". By default they show it.
     """
     with _opened(Path(path), columns or {}, encoding, decimal, sheet) as (log, naming):
+        if naming.stamped:
+            rows, report = read_series(log, naming, problem, time_format)
+            with suppress(OSError):  # the terminal may have hung up
+                print(f"mbrl-il: {Path(path).name}: {report}", file=sys.stderr)
+            return rows
         states, actions = problem.observations, problem.actions
         vectors = naming.vectors(states.names, actions.names)
         flags = naming.masks(sum(actions.sizes))
@@ -71,6 +80,7 @@ def infer_spaces(
     encoding: str | None = None,
     decimal: str | None = None,
     sheet: str | None = None,
+    time_format: str | None = None,
     discrete: Sequence[str] | None = None,
 ) -> tuple[Space, Space]:
     """The observation and action spaces of a log that has no env.
@@ -83,11 +93,7 @@ def infer_spaces(
             if discrete is not None:
                 raise InputError("it records its spaces, so `discrete` does not apply.")
             return log.spaces
-        before, acted, after = naming.vectors(naming.numbered("obs"), naming.numbered("action"))
-        cells = Cells(log, [*before, *acted, *after])
-        values = cells.columns
-        obs = [Column(a, values[a], values[b]) for a, b in zip(before, after, strict=True)]
-        actions = [Column(name, values[name]) for name in acted]
+        cells, obs, actions = _columns(log, naming, time_format)
         if discrete is not None:
             _mark_listed(
                 obs + actions, naming, [discrete] if isinstance(discrete, str) else discrete
@@ -98,9 +104,27 @@ def infer_spaces(
         else:
             settle(obs, actions)
         for column in (column for column in obs + actions if column.discrete):
-            codes = (column.values % 1 == 0) & (np.abs(column.values) <= MAX_EXACT_INTEGER)
+            values = cells.columns[column.name]
+            codes = (values % 1 == 0) & (np.abs(values) <= MAX_EXACT_INTEGER)
             cells.require(column.name, codes, "the number of a category")
         return space_of(obs), space_of(actions)
+
+
+def _columns(
+    log: Sheet, naming: Naming, time_format: str | None
+) -> tuple[Cells, list[Column], list[Column]]:
+    """The cells of a log's steps, and their columns: the observation's, then the action's."""
+    vectors = naming.vectors(naming.numbered("obs"), naming.numbered("action"))
+    cells: Cells
+    if naming.stamped:
+        cells = Series(log, sum(vectors, []), naming.times(), time_format)
+        line, values = cells.steps(), cells.columns
+        obs = [Column(n, values[n][line.before], values[n][line.after]) for n in vectors[0]]
+        cells.keep(line.before)
+    else:
+        values = (cells := Cells(log, sum(vectors, []))).columns
+        obs = [Column(a, values[a], values[b]) for a, b in zip(vectors[0], vectors[2], strict=True)]
+    return cells, obs, [Column(name, cells.columns[name]) for name in vectors[1]]
 
 
 def _mark_written(columns: list[Column], log: Sheet) -> None:
@@ -155,68 +179,6 @@ def _opened(
         ) from None
     except (OSError, ValueError, ImportError, EOFError, zlib.error, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot use the log {path}: {error}") from None
-
-
-class Cells:
-    """The columns in use, as finite float32 numbers."""
-
-    def __init__(self, sheet: Sheet, names: list[str]) -> None:
-        self.sheet = sheet
-        with np.errstate(over="ignore"):
-            read = [column.astype(np.float32, copy=False) for column in sheet.read(names)]
-        self.columns = dict(zip(names, read, strict=True))
-        if not len(read[0]):
-            raise InputError("it has no rows.")
-        for name, column in self.columns.items():
-            self.require(name, np.isfinite(column), "a finite number")
-
-    def vector(self, names: Sequence[str], codec: Codec) -> np.ndarray:
-        """Real readings stray beyond their Box, but most of a column does so only by mistake."""
-        lows, highs = codec.low.tolist(), codec.high.tolist()
-        for name, low, high, size in zip(names, lows, highs, codec.sizes, strict=True):
-            column = self.columns[name]
-            if not size and low <= column.min() and column.max() <= high:
-                continue
-            with np.errstate(over="ignore"):
-                error = np.abs(column - (column.round() if size else column).clip(low, high))
-            span = high - low if high - low < np.finfo(np.float32).max.item() else 0
-            if size or codec.role == "action":
-                slack = 0 if size else _ROUNDING * span
-                self.require(name, error <= slack, f"in the {codec.role} space {codec.space}")
-                self.columns[name] = column.clip(low, high)
-            elif (outside := (error > _OFFSET * span).mean()) > 0.5:
-                raise InputError(
-                    f"{outside:.0%} of column {name!r} lies outside the env's limits for it, "
-                    f"{low:g} to {high:g}. Convert it to the env's units, check the order of the "
-                    "columns, or widen the env's observation space."
-                )
-        return np.column_stack([self.columns[name] for name in names])
-
-    def scalar(self, ours: str, name: str) -> np.ndarray:
-        column = self.columns[name]
-        if ours == "episode_step":
-            whole = (column >= -1) & (column % 1 == 0) & (column < 2.0**63)
-            self.require(name, whole, "a count of steps, or -1")
-            return column.astype(np.int64)
-        if ours == "weight":
-            self.require(name, column >= 0, "at least 0")
-            if not column.any():
-                raise InputError(
-                    f"every weight in column {name!r} is 0, so nothing can be learned."
-                )
-        if ours in ("reward", "weight"):
-            return column.copy()
-        self.require(name, (column == 0) | (column == 1), "true, false, 1 or 0")
-        return column > 0
-
-    def require(self, name: str, good: np.ndarray, what: str) -> None:
-        if not good.all():
-            row = int(good.argmin())
-            text = self.sheet.cell(name, row).strip()
-            fault = f"holds {text[:40]!r}, which is not {what}." if text else "is empty."
-            if np.isnan(self.columns[name][row]) and (advice := self.sheet.advice(text)):
-                fault = f"holds {text[:40]!r}. {advice}"
-            raise InputError(f"row {row + 1}, column {name!r} {fault}")
 
 
 def logged_system(path: str | Path, columns: Columns | None = None, **options: Any) -> SpacesOnly:

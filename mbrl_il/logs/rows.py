@@ -5,6 +5,7 @@ import gzip
 import math
 import re
 from array import array
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -98,6 +99,9 @@ class RowSheet(Sheet):
         self.rows, self.decimal, self.usual_mark = rows, decimal, usual_mark
         _, self.above, self.header = _header(rows(), landmarks)
         self.units = 0  # rows of text between the header and the data
+        self.words = Counter()
+        self.stamps: list[int] = []  # the places of the time stamp's cells
+        self.full = 0  # the cells that a row with a time stamp needs
         self.name_columns(self.header)
 
     def name_columns(self, header: Row) -> None:
@@ -111,7 +115,8 @@ class RowSheet(Sheet):
             return [row[place] for place in places if place < len(row)]
 
         top = islice(self._data(), _UNIT_ROWS + 1)
-        self.units = next((i for i, row in enumerate(top) if any(map(readings, used(row)))), 0)
+        data = (any(map(readings, used(row))) or self._is_stamped(row) for row in top)
+        self.units = next(compress(count(), data), 0)
         shown = (mark for row in self._data() for mark in map(shown_mark, used(row)) if mark)
         mark = self.decimal or next(shown, self.usual_mark)
         named = max(i for i, label in enumerate(self.labels) if label) + 1
@@ -130,10 +135,52 @@ class RowSheet(Sheet):
             spilled |= any(map(any, cells[named:]))
             for column, place in zip(columns, places, strict=True):
                 texts = cells[place] if place < len(cells) else [""] * len(chunk)
-                column.fromlist(_plain_numbers(texts, mark) or list(map(parse, texts)))
+                column.fromlist(_plain_numbers(texts, mark) or self._mixed(texts, mark, parse))
         if spilled or len(lengths) > 1 or min(lengths, default=named) < named:
             self._refuse_shifted_rows(max(places) + 1, named, uneven=len(lengths) > 1)
         return [np.frombuffer(column, np.float32) for column in columns]
+
+    def _mixed(self, cells: Sequence[Any], mark: str | None, parse: Callable) -> list[float]:
+        """Most such cells are plain numbers, beside a few words that come again and again."""
+        words = self.words
+        plain = [cell if cell != "" and cell not in words else "nan" for cell in cells]
+        numbers = _plain_numbers(plain, mark) or list(map(parse, cells))
+        missing = compress(cells, map(math.isnan, numbers))
+        words.update(cell for cell in missing if isinstance(cell, str) and cell.strip())
+        return numbers
+
+    def texts(self, names: Sequence[str]) -> np.ndarray:
+        places = [self.labels.index(name) for name in names]
+        texts = (
+            " ".join([str(cell) for i in places for cell in row[i : i + 1]]) for row in self._data()
+        )
+        return np.array(list(texts), object)
+
+    def stamped_by(self, names: Sequence[str]) -> None:
+        lengths = Counter(map(len, islice(self._data(), _TITLE_ROWS))).most_common(1)
+        self.stamps = [self.labels.index(name) for name in names]
+        self.full = min(lengths[0][0], self.labels.index(self.names[-1]) + 1) if lengths else 0
+
+    def _whole(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """With a short row emptied, as its cells may have shifted. Captions are left out."""
+        names, captions = set(self.names), []
+        for i, row in enumerate(rows):
+            if row[0] in names and len(names.intersection(row)) > 1:
+                if [str(cell).strip() for cell in row[: self.full]] != self.labels[: self.full]:
+                    raise InputError(
+                        f"row {i + 1} is a header with other columns, or another order of them. "
+                        "Give the joined files the same columns."
+                    )
+            elif len(row) < self.full:
+                kept = {at: cell for at, cell in enumerate(row) if at in self.stamps}
+                yield [kept.get(at, "") for at in range(len(self.header))]
+            elif row not in captions:
+                if i < _UNIT_ROWS and not any(map(readings, row)) and not self._is_stamped(row):
+                    captions.append(row)
+                yield row
+
+    def _is_stamped(self, row: Row) -> bool:
+        return any(map(str.isdigit, "".join(str(row[at : at + 1]) for at in self.stamps)))
 
     def cell(self, name: str, row: int) -> str:
         cells, place = next(islice(self._data(), row, None)), self.labels.index(name)
@@ -156,7 +203,7 @@ class RowSheet(Sheet):
             for row in islice(self.rows(), self.above + 1, None)
             if row != header and (len(row) == width and row[0] or not _is_aside(row))
         )
-        return islice(rows, self.units, None)
+        return islice(self._whole(rows) if self.stamps else rows, self.units, None)
 
     def _refuse_shifted_rows(self, used: int, named: int, uneven: bool) -> None:
         """Refuse a row that has lost or gained a cell, as its numbers may be in other columns.

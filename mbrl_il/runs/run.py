@@ -185,7 +185,7 @@ class Run:
 
         Args:
             log: Anything that `logs` takes. If it cannot be read, nothing changes.
-            options: `log_columns`, `encoding`, `decimal` and `sheet`, by default the run's.
+            options: `log_columns` and the others for reading a log, by default the run's.
         """
         with self._turn():
             history, earlier = self._describer.history, self._batches.told

@@ -10,6 +10,7 @@ from torch import Tensor
 from mbrl_il.core import Model, Policy
 from mbrl_il.data import Transitions
 from mbrl_il.intervals import MIN_SAMPLES, Estimate
+from mbrl_il.nn.networks import inverse, moments
 from mbrl_il.nn.rollouts import imagine
 from mbrl_il.randomness import Rng
 from mbrl_il.shielding.pid import Carrier
@@ -20,6 +21,7 @@ from mbrl_il.spaces import Codec
 _STARTS, _SPACING, _STEPS = 16, 100, 500  # a long episode gives a start every `_SPACING` steps
 _DOUBTERS = 0.2  # the share of the posterior's draws that may show no gain
 _TRIFLE = 0.005  # of the range of the returns: a gain that any model could get wrong
+_NEIGHBOURS, _LEEWAY = 1000, 0.15  # real steps; a share of their range
 Act = Callable[[Tensor], Tensor]
 
 
@@ -28,28 +30,37 @@ def imagined_gain(
 ) -> Estimate:
     """The return of `act` less the baseline's, from real starts and under the same noise.
 
-    The lower end is that of a 95% interval over the starts, in `model`. But the planner exploits
-    that model's errors, so it is no higher than most draws of the posterior, which it never saw.
+    The lower end is a one-sided 95% bound over the starts, in `model`. But the planner exploits
+    that model's errors, so it is no higher than a second opinion: most draws of the posterior, in
+    which each step earns what the nearest real one did.
     """
     ages, width = rows.ages(), posterior.width
-    starts = rows.obs[ages % _SPACING == 0][-_STARTS:]
+    first = rows[ages % _SPACING == 0][-_STARTS:]
+    starts, resets = first.obs, first.step == 0
     ends, cut = bool(rows.terminated.any()), ages[rows.truncated]
     steps = min(int(cut.max()) + 1 if len(cut) else 3 * int(ages.max() + 1), _STEPS)
     shocks, (least, most) = posterior.shocks(steps, rng, len(starts)), rows.reward.aminmax()
     low, high = torch.cat([rows.obs, rows.next_obs]).aminmax(dim=0)
-    leeway = (high - low) / 2 + 1e-4 * high.abs() + 1e-5
+    span = high - low + 1e-4 * high.abs() + 1e-5
+    real = rows[:: 1 + len(rows) // _NEIGHBOURS]
+    neighbours = torch.cat([real.obs[:, :width], real.action, real.next_obs[:, :width]], -1)
+    centre, deviation = moments(neighbours)
 
     def in_model(act: Act) -> Tensor:
         rollout = imagine(model, act, starts.repeat(DRAWS, 1), steps, rng.clone_state())
         return (rollout.reward * rollout.alive()[:-1]).sum(0).view(DRAWS, -1)
 
-    def in_posterior(act: Act) -> Tensor:
-        """Far beyond the data, a step earns the least that any has."""
-        bounds = low - leeway, high + leeway
-        states, actions = posterior.roll_out(act, starts, None, shocks, bounds)
-        known = ((states > bounds[0]) & (states < bounds[1]))[1:, ..., :width].all(-1)
-        reward = posterior.reward(states[:-1], actions).clamp(least, most)
-        reward = reward.where(known, least.clamp(max=0) if ends else least)
+    def in_posterior(play: Act) -> Tensor:
+        states, actions = posterior.roll_out(play, starts, None, shocks, (low - span, high + span))
+        plain, gain = states[..., :width], inverse(deviation)
+        imagined = (torch.cat([plain[:-1], actions, plain[1:]], -1) - centre) * gain
+        scaled = (neighbours - centre) * gain
+        nearest = [torch.cdist(step.flatten(0, 1), scaled).argmin(-1) for step in imagined]
+        reward = real.reward[torch.stack(nearest)].view(actions.shape[:-1])
+        if play is act:  # nothing is known of the reward beyond the data
+            inside = (states - (low + high) / 2).abs() <= (0.5 + _LEEWAY) * span
+            worst = least.clamp(max=0) if ends else least
+            reward = reward.where(inside[1:, ..., :width].all(-1), worst)
         if ends:
             step = model.sample(states[:-1].flatten(0, 2), actions.flatten(0, 2), rng.clone_state())
             reward[1:] *= step.continues.view_as(reward)[:-1].cumprod(0)
@@ -58,8 +69,9 @@ def imagined_gain(
     def gains(returns: Callable[[Act], Tensor]) -> Tensor:
         """[DRAWS, starts]"""
         usual = returns(baseline.act)
-        if isinstance(baseline, Carrier):  # not every start is a reset, so take its better form
-            usual = usual.maximum(returns(baseline.player()))
+        if isinstance(baseline, Carrier):  # away from a reset, take the better of its two forms
+            own = returns(baseline.player())
+            usual = own.where(resets, own.maximum(usual))
         return (returns(act) - usual).double()
 
     each = gains(in_model).mean(0)
@@ -99,11 +111,11 @@ def real_gain(rows: Transitions, baseline: Policy, actions: Codec) -> Estimate:
     freedom = total**2 / (
         sum(v**2 / (len(x) - 1) for v, x in zip(variances, (new, old), strict=True)) + 1e-60
     )
-    margin = _t(max(freedom, 1)) * math.sqrt(total)
-    return Estimate(mean, mean - margin, mean + margin)
+    margin = _t(max(freedom, 1), 0.975) * math.sqrt(total)
+    return Estimate(mean, mean - margin)
 
 
-def _t(freedom: float) -> float:
+def _t(freedom: float, level: float = 0.95) -> float:
     from scipy.special import stdtrit  # slow to load
 
-    return float(stdtrit(freedom, 0.975))
+    return float(stdtrit(freedom, level))

@@ -113,17 +113,17 @@ class ShieldedPlanner(LimitedPlanner):
     def _reach(self, rows: Transitions) -> Tensor:
         """The model knows only actions near those tried, so the reach grows with them."""
         actions, base = self.problem.actions, self.copier.copy.act(rows.obs)
-        if actions.finite:
-            differ = (rows.action != base)[-100:].any(-1).float().mean()
-            return (2 * _GROWTH * differ).clamp(5 * DITHER, 1).maximum(self._earlier_reach())
-        way = (actions.high.where(rows.action > base, actions.low) - base).abs()
-        shares = (rows.action - base).abs() / way.maximum((actions.high - actions.low) / 2)
-        tried = shares.nan_to_num(0).topk(min(_TRIALS, len(rows)), 0).values[-1]
-        return (_GROWTH * tried).clamp(2 * DITHER, 1).maximum(self._earlier_reach())
-
-    def _earlier_reach(self) -> Tensor:
-        reach = self.shield.reach
-        return self.problem.actions.low.new_zeros(()) if reach is None else reach
+        if actions.finite:  # half the wishes may happen to be the baseline's
+            least, tried = 5 * DITHER, 2 * (rows.action != base)[-100:].any(-1).float().mean()
+        else:
+            way = (actions.high.where(rows.action > base, actions.low) - base).abs()
+            shares = (rows.action - base).abs() / way.maximum((actions.high - actions.low) / 2)
+            least, count = 2 * DITHER, min(_TRIALS, len(rows))
+            tried = shares.nan_to_num(0).topk(count, 0).values[-1]
+        # Where staying alive is all that pays and nothing has failed, risk can gain nothing.
+        content = 0 < rows.reward.min() == rows.reward.max() and not rows.terminated.any()
+        reach = (_GROWTH * tried * (not content)).clamp(least, 1)
+        return reach if self.shield.reach is None else reach.maximum(self.shield.reach)
 
     def _look_ahead(self, posterior: Posterior, rows: Transitions, rng: Rng) -> LookAhead:
         """It looks as far as the baseline needs to come to rest, above all from recent states."""

@@ -27,14 +27,13 @@ _RECENT, _LAGS, _WORST = 200, 8, 4.5
 
 
 class Posterior(nn.Module):
-    """`DRAWS` draws of the dynamics and the reward, given `rows` of states."""
+    """`DRAWS` draws of the dynamics, given `rows` of states."""
 
     def __init__(self, problem: Problem, rows: Transitions, rng: Rng) -> None:
         super().__init__()
         self.problem, self.width = problem, problem.plain.observations.width
         inputs = torch.cat([rows.obs, problem.actions.features(rows.action)], -1)
-        change = (rows.next_obs - rows.obs)[:, : self.width]
-        targets = torch.column_stack([change, rows.reward])
+        targets = (rows.next_obs - rows.obs)[:, : self.width]
         (self.centre, deviation), (middle, scale) = moments(inputs), moments(targets)
         gain, standard = inverse(deviation), ((targets - middle) * inverse(scale)).double()
         scaled = ((inputs - self.centre) * gain).double()
@@ -46,19 +45,18 @@ class Posterior(nn.Module):
             return torch.column_stack([torch.ones_like(standard[:, 0]), scaled, waves])
 
         fits = {length: _Fit(design(length), standard) for length in _LENGTHS}
-        length = max(fits, key=lambda each: float(fits[each].evidence[:-1].sum()))
+        length = max(fits, key=lambda each: float(fits[each].evidence.sum()))
         self.frequencies = gain[:, None] * directions / length
         fit = fits[length]
         noise, persistence = _noise(fit.errors, fit.noise)
         weights = fit.draw(persistence * noise / fit.noise, rng).float() * scale
-        self.noise = (persistence * noise).float()[:-1] * scale[:-1]
+        self.noise = (persistence * noise).float() * scale
         offsets, linear, waves = weights.split([1, len(gain), _FEATURES], 1)
         offsets, weights = offsets + middle, torch.cat([gain[:, None] * linear, waves], 1)
-        self.reward_offsets, self.reward_weights = offsets[..., -1:], weights[..., -1:].clone()
         # One product gives the whole next state, since the steps of a rollout are mostly overhead.
         shift, self.spread, start = _window_map(problem, len(gain), rng)
-        self.weights = weights[..., :-1] @ self.spread + functional.pad(shift, (0, 0, 0, _FEATURES))
-        self.offsets = offsets[..., :-1] @ self.spread + self.centre @ shift + start
+        self.weights = weights @ self.spread + functional.pad(shift, (0, 0, 0, _FEATURES))
+        self.offsets = offsets @ self.spread + self.centre @ shift + start
         self.ceiling = torch.full_like(start, math.inf)
         self.ceiling[-1] = 1 if problem.window else math.inf  # how much of the window is filled
 
@@ -98,12 +96,6 @@ class Posterior(nn.Module):
             states.append(state)
             actions.append(action)
         return torch.stack(states), torch.stack(actions)
-
-    def reward(self, state: Tensor, action: Tensor) -> Tensor:
-        """For states and actions [steps, DRAWS, B, ·]: [steps, DRAWS, B]."""
-        each = zip(state, action, strict=True)
-        paid = [self._features(*step) @ self.reward_weights for step in each]
-        return (torch.stack(paid) + self.reward_offsets)[..., 0]
 
     def _features(self, state: Tensor, action: Tensor) -> Tensor:
         inputs = torch.cat([state, self.problem.actions.features(action)], -1) - self.centre

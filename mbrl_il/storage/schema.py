@@ -120,7 +120,7 @@ KINDS: dict[str, tuple[str, str]] = {
     "bounds": ("shielding.limits:Bounds", "signs edges"),
     "learned-excess": ("shielding.limits:LearnedExcess", "copies"),
     "posterior": ("shielding.posterior:Posterior", "problem width centre frequencies phases noise "
-                  "weights offsets reward_weights reward_offsets spread ceiling"),
+                  "weights offsets spread ceiling"),
     "look-ahead": ("shielding.shield:LookAhead", "posterior backup excess shocks steps unit kept"),
     "shield": ("shielding.shield:Shield", "actions backup reach look_ahead"),
     "shielded-policy": ("shielding.shield:ShieldedPolicy", "policy shield"),

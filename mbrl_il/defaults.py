@@ -163,5 +163,9 @@ def round_schedule(table: bool) -> Callable[[int], int]:
 
 
 def log_rounds(rows: int, one_shot: bool) -> int:
-    """How many rounds learn from stored steps. Counts need one; networks improve with each."""
-    return 1 if one_shot else min(max(rows // 50, 10), 40)
+    """How many rounds learn from stored steps. Counts need one; networks improve with each.
+
+    A very long log needs fewer, as each of its rounds makes the most updates that a round can.
+    """
+    most = min(max(2_000_000 // rows, 20), 40)
+    return 1 if one_shot else min(max(rows // 50, 10), most)

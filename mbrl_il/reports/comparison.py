@@ -10,6 +10,7 @@ import numpy as np
 
 from mbrl_il.intervals import interquartile_mean
 from mbrl_il.reports.page import Html, Line, document, line_chart, number, section, table, tag
+from mbrl_il.reports.paired import paired_differences
 from mbrl_il.reports.record import Record, diagnose
 
 Groups = dict[str, list[Record]]
@@ -98,6 +99,7 @@ def _task(env: str, groups: Groups) -> Html:
         lead=(
             tag("p", _METHOD, caveat),
             table(["Settings", "Seeds", _RETURNS[final], "Real steps", "Training seconds"], rows),
+            *paired_differences(groups, final),
         ),
     )
 

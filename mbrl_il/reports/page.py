@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from importlib.resources import files
 
@@ -11,7 +11,7 @@ import numpy as np
 COLOURS = 8  # the classes c0, c1, ... of style.css
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"  # no script runs, and nothing is fetched
 _WIDTH, _HEIGHT = 500, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 480, 10, 208
+_LEFT, _RIGHT, _TOP, _BELOW = 58, 480, 10, 42
 _MOST_POINTS, _MOST_MARKERS, _MOST_DECADES = 400, 40, 9
 
 
@@ -69,10 +69,19 @@ class Line:
     y: np.ndarray
     band: tuple[np.ndarray, np.ndarray] | None = None
     dashed: bool = False
+    limit: bool = False  # drawn as one
+    pieces: bool = False  # whether it starts anew wherever `x` repeats
 
 
 def line_chart(
-    title: str, caption: str, lines: Sequence[Line], x_label: str, *, log: bool = False
+    title: str,
+    caption: str,
+    lines: Sequence[Line],
+    x_label: str,
+    *,
+    log: bool = False,
+    height: int = _HEIGHT,
+    legend: bool = True,
 ) -> Html:
     """A figure, or nothing if no line has a point to show. Colours follow the order of `lines`."""
     drawn = {index: _shown(line, log) for index, line in enumerate(lines)}
@@ -80,28 +89,29 @@ def line_chart(
     if not drawn:
         return Html()
     x_ticks, x = _axis(np.concatenate([[0], *(line.x for line in drawn.values())]), _LEFT, _RIGHT)
+    bottom = height - _BELOW
     heights = np.concatenate([line.y for line in drawn.values()])
     edges = np.concatenate([edge for line in drawn.values() for edge in line.band or (line.y,)])
     if log:
-        y_ticks, y = _log_axis(heights)
+        y_ticks, y = _log_axis(heights, bottom)
     else:  # a very wide early interval must not flatten the lines
         edges = np.concatenate([heights, edges[np.isfinite(edges)]])
         room = max(np.ptp(heights) / 2, np.ptp(np.percentile(edges, [25, 75])))
         edges = edges.clip(heights.min() - room, heights.max() + room)
-        y_ticks, y = _axis(edges, _BOTTOM, _TOP)
+        y_ticks, y = _axis(edges, bottom, _TOP, 5 if height >= _HEIGHT else 4)
     parts = [
         f'<path class="grid" d="M{_LEFT} {y(tick):.1f}H{_RIGHT}"/>'
         f'<text x="{_LEFT - 8}" y="{y(tick) + 4:.1f}" text-anchor="end">{number(tick, 6)}</text>'
         for tick in y_ticks
     ]
-    parts += [f'<text x="{x(t):.1f}" y="{_BOTTOM + 18}">{number(t, 6)}</text>' for t in x_ticks]
-    parts.append(f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 5}">{escape(x_label)}</text>')
+    parts += [f'<text x="{x(t):.1f}" y="{bottom + 18}">{number(t, 6)}</text>' for t in x_ticks]
+    parts.append(f'<text x="{(_LEFT + _RIGHT) / 2}" y="{height - 5}">{escape(x_label)}</text>')
     parts += [_draw(line, index, x, y) for index, line in drawn.items()]
     svg = tag(
-        "svg", Html("".join(parts)), viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title
+        "svg", Html("".join(parts)), viewBox=f"0 0 {_WIDTH} {height}", role="img", aria_label=title
     )
     keys = [tag("li", line.label, class_=_style(line, index)) for index, line in drawn.items()]
-    return _figure(title, caption, svg, tag("ul", *keys, class_="legend"))
+    return _figure(title, caption, svg, tag("ul", *keys, class_="legend") if legend else Html())
 
 
 def bar_chart(
@@ -123,34 +133,38 @@ def _shown(line: Line, log: bool) -> Line:
     usable = np.flatnonzero(np.isfinite(line.y))
     kept = usable[np.linspace(0, len(usable) - 1, min(len(usable), _MOST_POINTS)).astype(int)]
     band = (line.band[0][kept], line.band[1][kept]) if line.band and not log else None
-    return Line(line.label, line.x[kept], line.y[kept], band, line.dashed)
+    return replace(line, x=line.x[kept], y=line.y[kept], band=band)
 
 
-def _axis(values: np.ndarray, start: float, end: float) -> tuple[np.ndarray, Callable]:
+def _axis(
+    values: np.ndarray, start: float, end: float, count: int = 5
+) -> tuple[np.ndarray, Callable]:
     """Round ticks that cover `values`, and the map from a value to its position."""
     low, high = values.min(), values.max()
     if high - low <= 1e-6 * abs(high):
         low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
-    rough = (high - low) / 5
+    rough = (high - low) / count
     power = 10.0 ** math.floor(math.log10(rough))
     step = power * next(factor for factor in (1, 2, 5, 10) if factor * power >= rough * 0.999)
     ticks = step * np.arange(math.floor(low / step + 1e-6), math.ceil(high / step - 1e-6) + 1)
     return ticks, lambda value: np.interp(value, ticks[[0, -1]], [start, end])
 
 
-def _log_axis(values: np.ndarray) -> tuple[np.ndarray, Callable]:
+def _log_axis(values: np.ndarray, bottom: float) -> tuple[np.ndarray, Callable]:
     """What is too small for the axis, zero included, lies on its floor."""
     values = values[values > 0] if values.max() > 0 else np.ones(1)
     high = math.floor(math.log10(values.max())) + 1
     low = max(math.floor(math.log10(values.min())), high - _MOST_DECADES)
 
     def place(value: np.ndarray) -> np.ndarray:
-        return np.interp(np.log10(np.maximum(value, 1e-300)), [low, high], [_BOTTOM, _TOP])
+        return np.interp(np.log10(np.maximum(value, 1e-300)), [low, high], [bottom, _TOP])
 
     return 10.0 ** np.arange(low, high + 1), place
 
 
 def _style(line: Line, index: int) -> str:
+    if line.limit:
+        return "limit"
     return f"c{index % COLOURS}{' dashed' if line.dashed or index >= COLOURS else ''}"
 
 
@@ -158,13 +172,14 @@ def _draw(line: Line, index: int, x: Callable, y: Callable) -> str:
     def points(xs: np.ndarray, ys: np.ndarray) -> str:
         return " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(x(xs), y(ys), strict=True))
 
-    shapes = []
-    if line.band:
-        whole = np.isfinite(line.band).all(0)
-        xs, low, high = line.x[whole], line.band[0][whole], line.band[1][whole]
-        shapes.append(f'<polygon points="{points(xs, low)} {points(xs[::-1], high[::-1])}"/>')
-    shapes.append(f'<polyline points="{points(line.x, line.y)}"/>')
-    if len(line.x) <= (1 if line.dashed else _MOST_MARKERS):
+    shapes, cuts = [], np.flatnonzero(line.pieces & (np.diff(line.x) == 0)) + 1
+    for piece in np.split(np.arange(len(line.x)), cuts):
+        if line.band:
+            whole = piece[np.isfinite(line.band).all(0)[piece]]
+            xs, low, high = line.x[whole], line.band[0][whole], line.band[1][whole]
+            shapes.append(f'<polygon points="{points(xs, low)} {points(xs[::-1], high[::-1])}"/>')
+        shapes.append(f'<polyline points="{points(line.x[piece], line.y[piece])}"/>')
+    if len(line.x) <= (1 if line.dashed or line.limit else _MOST_MARKERS):
         shapes += [
             f'<circle cx="{x(a):.1f}" cy="{y(b):.1f}" r="2.5">'
             f"<title>{number(b)} at {number(a)}</title></circle>"

@@ -26,6 +26,7 @@ from mbrl_il.reports.page import (
 )
 from mbrl_il.reports.record import Record, diagnose
 from mbrl_il.reports.safeguards import describe_safeguards
+from mbrl_il.reports.trends import states_of, trends
 from mbrl_il.storage.saved_agent import load
 
 _PHASES = {
@@ -56,6 +57,7 @@ def run_page(run: Record) -> str:
     phases = bar_chart(
         "Time by phase", "Tracking, evaluating and saving are not training.", seconds, unit=" s"
     )
+    episode, rollout_error = _replayed(run, plot)
     return document(
         run.folder.resolve().name,
         " · ".join([run.env, *seed, *parts]),
@@ -65,9 +67,10 @@ def run_page(run: Record) -> str:
             "Baseline and limits", lead=[tag("p", each) for each in describe_safeguards(run.rows)]
         ),
         _sensors(run),
+        episode,
         section("Return", *_returns(run, plot)),
         section("Regret", *_regret(plot)),
-        section("Model and time", *_imagination(plot), _rollout_error(run), phases),
+        section("Model and time", *_imagination(plot), rollout_error, phases),
         tag("details", tag("summary", "Settings"), table(["Option", "Value"], options.items())),
     )
 
@@ -215,28 +218,34 @@ def _imagination(plot: _Plotter) -> list[Html]:
     ]
 
 
-def _rollout_error(run: Record) -> Html:
+def _replayed(run: Record, plot: _Plotter) -> tuple[Html, Html]:
+    """The model along real steps: the section on one episode, and the chart of its errors."""
     title = "Multi-step error"
     if not run.rows:
-        return Html()
+        return Html(), Html()
     try:
         agent = load(run.folder)
-        plot, rows = _Plotter(run), Screen(agent.data, agent.problem).data.all()
-        rows = agent.view.states(rows)
+        # Only observations are drawn, and a rule such as a lambda could not be saved.
+        vars(getattr(agent.model, "problem", agent.problem)).update(reward=None, terminated=None)
+        rows = Screen(agent.data, agent.problem).data.all()
         seen = int(plot.steps[min(agent.round, len(run.rows)) - 1])
         unseen = len(rows) - seen >= _FEWEST_UNSEEN
-        rows = rows[seen:] if unseen else rows
-        errors = rollout_errors(agent.model, rows[-_MOST_ROWS:], agent.problem)
+        first = max(seen * unseen, len(rows) - _MOST_ROWS)
+        errors = rollout_errors(
+            agent.model, states_of(agent, rows, first, len(rows)), agent.problem
+        )
+        source = "steps it had not seen" if unseen else "its own training steps"
+        episode = trends(agent, rows, first, run.config, source)
     except Exception as error:  # the model may be a user's, and the rest of the page stands
-        return tag("figure", tag("h3", title), tag("figcaption", f"Not available. {error}"))
+        return Html(), tag("figure", tag("h3", title), tag("figcaption", f"Not available. {error}"))
     steps = np.arange(1, len(errors.model) + 1)
     lines = [
         Line(f"model of round {agent.round}", steps, errors.model),
         Line("guessing no change", steps, errors.standing_still, dashed=True),
     ]
-    source = "steps it had not seen" if unseen else "its own training steps"
     caption = f"Of the mean prediction along real actions, on {source}."
-    return line_chart(title, caption, lines, "imagined steps")
+    chart = line_chart(title, caption, lines, "imagined steps")
+    return section("One real episode", lead=episode), chart
 
 
 class Errors(NamedTuple):

@@ -18,7 +18,7 @@ import numpy as np
 
 import mbrl_il
 from envs.plants import PI, Cart, Cascade, Oven, Reactor
-from envs.rigs import Tanks
+from envs.rigs import Heater, Tanks
 from experiments.stored import stored
 
 PLANTS: dict[str, Any] = {plant.__name__: plant for plant in (Reactor, Cart, Cascade, Oven)}
@@ -37,14 +37,29 @@ def swing_up(obs: np.ndarray) -> np.ndarray:
 
 
 def balance(obs: np.ndarray) -> int:
-    """Holds CartPole's pole a little off upright, so that the cart drifts off the track."""
+    """Holds CartPole's pole up for the whole episode."""
     return int(obs[2] + 0.5 * obs[3] > 0.01)
+
+
+class HeaterLoop:
+    """A well-tuned PI loop for `Heater`, which saturates at first. Its integrator is clamped."""
+
+    def __init__(self, most: float = 70) -> None:
+        self.most, self.sum = most, 0.0
+
+    def reset(self) -> None:
+        self.sum = 0.0
+
+    def __call__(self, obs: np.ndarray) -> np.ndarray:
+        self.sum = np.clip(self.sum + 50 - obs[0], -self.most, self.most)
+        return np.clip([100 * (50 - obs[0]) + 15 * self.sum], 0, 2000)
 
 
 # Baselines with no limits, which a policy learned from few steps would not match.
 TASKS: dict[str, tuple[Callable[[], gym.Env], Callable[[], Callable]]] = {
     "Pendulum": (partial(gym.make, "Pendulum-v1"), lambda: swing_up),
     "CartPole": (partial(gym.make, "CartPole-v1"), lambda: balance),
+    "Heater": (Heater, HeaterLoop),
     "Tanks": (Tanks, partial(PI, column=1, target=400, gain=0.006, integral_gain=4e-4, bias=0.3)),
 }
 

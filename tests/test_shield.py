@@ -13,7 +13,7 @@ from stable_baselines3 import PPO, SAC
 import mbrl_il
 from envs.plants import PI, Reactor
 from envs.rigs import Heater
-from experiments.limits import play_agent, play_baseline
+from experiments.limits import HeaterLoop, play_agent, play_baseline
 from mbrl_il.cli import main
 from mbrl_il.errors import InputError
 from mbrl_il.randomness import derive_rng, normal, uniform
@@ -27,20 +27,6 @@ TINY = QUICK | {"planner.iterations": 1, "learner.updates": 1, "rehearse": False
 
 def thermostat(obs):
     return 400 + 40 * (30 - obs)
-
-
-class Loop:
-    """A PI loop that saturates as the heater warms up, with the integrator's limit or none."""
-
-    def __init__(self, most=np.inf):
-        self.most = most
-
-    def reset(self):
-        self.sum = 0.0
-
-    def __call__(self, obs):
-        self.sum = np.clip(self.sum + 50 - obs[0], -self.most, self.most)
-        return np.clip([100 * (50 - obs[0]) + 15 * self.sum], 0, 2000)
 
 
 class Reckless(mbrl_il.Planner):
@@ -89,9 +75,8 @@ def shielded(tmp_path_factory):
 
 
 def test_the_first_steps_are_the_controllers_with_a_small_dither():
-    rows = mbrl_il.train(Heater, steps=50, baseline=Loop(), round_steps=20, **TINY).data.all()
-    loop = Loop()
-    loop.reset()
+    rows = mbrl_il.train(Heater, steps=50, baseline=HeaterLoop(), round_steps=20, **TINY).data.all()
+    loop = HeaterLoop()
     difference = rows.action.numpy() - [loop(obs) for obs in rows.obs.numpy()]
     assert 20 < np.abs(difference).max() <= 40.1
 
@@ -145,9 +130,9 @@ def test_it_learns_to_beat_the_baseline_with_no_crossing_in_learning_or_evaluati
 
 @pytest.mark.parametrize("most", [np.inf, 70])
 def test_a_tiny_budget_returns_a_pi_loop_as_it_is_even_when_it_saturates(most, tmp_path):
-    mbrl_il.train(Heater, steps=5, baseline=Loop(most), **TINY | {"out": tmp_path})
+    mbrl_il.train(Heater, steps=5, baseline=HeaterLoop(most), **TINY | {"out": tmp_path})
     agent = mbrl_il.load(tmp_path)
-    usual = play_baseline(Heater, lambda: (loop := Loop(most), loop.reset())[0], 5)["returns"]
+    usual = play_baseline(Heater, lambda: HeaterLoop(most), 5)["returns"]
     assert agent.metrics[-1]["baseline/kept"]
     assert play_agent(Heater, agent, 5)["returns"] == pytest.approx(usual, rel=2e-3)
     session = onnxruntime.InferenceSession(agent.export(tmp_path / "pi.onnx"))
@@ -169,6 +154,12 @@ def test_a_policy_that_is_worse_than_the_baseline_is_not_returned(episodes):
         **{"out": False, "track_regret": False, "learner.updates": 30},
     )
     assert agent.predict([[49.0], [51.0]])[0][:, 0] == pytest.approx([1200, 400], abs=0.5)
+
+
+def test_a_policy_that_overshoots_where_no_reward_was_seen_is_not_returned():
+    """Both models take the reward to go on rising past 50 degrees."""
+    agent = mbrl_il.train(Heater, steps=100, seed=2, baseline=HeaterLoop(), out=False)
+    assert np.mean(play_agent(Heater, agent, 10)["returns"]) > -150
 
 
 def test_a_finite_problem_gets_its_baseline_back_or_better():
@@ -211,7 +202,7 @@ def test_a_limit_of_two_sides_and_two_columns_is_copied_from_true_or_false():
 
 def test_a_baseline_that_crosses_stops_the_run_at_that_step():
     with pytest.raises(InputError, match=r"baseline itself.*step \d+: obs_0 above 50") as caught:
-        mbrl_il.train(Heater, baseline=Loop(), limits={"obs_0": (None, 50)}, **TINY)
+        mbrl_il.train(Heater, baseline=HeaterLoop(), limits={"obs_0": (None, 50)}, **TINY)
     degrees = caught.value.agent.data.all().next_obs[:, 0]
     assert degrees[-1] > 50 >= degrees[:-1].max()
 
@@ -339,7 +330,7 @@ class Untouchable(Heater):
         ({"baseline": lambda obs: [1, 2]}, "one action of Box"),
         ({"baseline": lambda obs: np.nan}, "NaN"),
         ({"baseline": integrator_without_reset}, r"reset\(\) method"),
-        ({"baseline": Loop(), "memory": 0}, "memory must be at least 1"),
+        ({"baseline": HeaterLoop(), "memory": 0}, "memory must be at least 1"),
         ({"baseline": PI}, "column"),
         ({"baseline": "no_such.module"}, "Cannot import"),
     ],

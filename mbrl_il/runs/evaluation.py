@@ -283,7 +283,7 @@ def evaluate_folder(
         episodes = episodes or (_REAL_TEST_EPISODES if held.real else TEST_EPISODES)
         with computing(1):
             evaluator = Evaluator(played, agent.problem, limit, copy=copy, seen=agent.data)
-            evaluator.limits = limits and Limits(agent.problem, limits)
+            evaluator.limits = Limits(agent.problem, limits) if limits else None
             test = evaluator.test(agent, episodes, first)
         if isinstance(played, Filmed):
             played.finish()

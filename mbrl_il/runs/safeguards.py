@@ -84,7 +84,7 @@ def _borrowed(controller: Controller) -> Borrowed | None:
 
 def _baseline(given: Any, problem: Problem) -> Any:
     """From the thing itself, a saved agent, an import path, or a class with `init_args`."""
-    options = {}
+    options: dict[str, Any] = {}
     if isinstance(given, dict):
         if "class_path" not in given or given.keys() - {"class_path", "init_args"}:
             raise InputError(f"The baseline takes class_path and init_args, not {given}.")

@@ -169,14 +169,15 @@ class BaselineCopy(Policy, nn.Module):
         self.problem, self.memory, self.linear = problem, memory, False
         actions, states = problem.actions, self._states(rows)
         self.middle = (actions.low + actions.high) / 2
-        self.half = (actions.high - actions.low) / 2
-        self.ends, self.past, self.ages = torch.full_like(states[0], math.inf), None, None
+        self.radius = (actions.high - actions.low) / 2
+        self.ends = torch.full_like(states[0], math.inf)
+        self.past, self.ages = torch.zeros(0), torch.zeros(0)
         if memory and (window := problem.window) and not window.finite:
             changes, sent = window.places(memory)
             self.past = torch.tensor([*changes, *sent], device=problem.device)
             self.ages = (torch.arange(memory, device=problem.device) + 0.5) / window.length
             if not actions.finite:
-                self.ends[sent] = (1 - 1e-5) * self.half.repeat(memory)
+                self.ends[sent] = (1 - 1e-5) * self.radius.repeat(memory)
         inputs = self._inputs(states)
         self.surrogate = Surrogate(inputs, actions.feature_width)
         if not actions.finite:
@@ -195,14 +196,14 @@ class BaselineCopy(Policy, nn.Module):
         if actions.finite:
             each = outputs.split_with_sizes(actions.sizes, -1)
             return torch.stack([scores.argmax(-1) for scores in each], -1) + actions.low
-        return torch.addcmul(self.middle, outputs, self.half).clamp(actions.low, actions.high)
+        return torch.addcmul(self.middle, outputs, self.radius).clamp(actions.low, actions.high)
 
     def error(self, rows: Transitions) -> float:
         """The mean error as a share of the range, or the share of discrete actions that differ."""
         error = (self.act(self._states(rows)) - rows.action).abs()
         if self.problem.actions.finite:
             return float(error.any(-1).float().mean())
-        return float((error / (2 * self.half).clamp(min=1e-30)).mean())
+        return float((error / (2 * self.radius).clamp(min=1e-30)).mean())
 
     def refine(self, rows: Transitions, updates: int, rng: Rng) -> None:
         """Fit a network to what the linear map misses, if anything."""
@@ -226,7 +227,7 @@ class BaselineCopy(Policy, nn.Module):
         return self.problem.window.states(rows) if self.memory and self.problem.window else rows.obs
 
     def _targets(self, rows: Transitions) -> Tensor:
-        targets = (rows.action - self.middle) / self.half.clamp(min=1e-30)
+        targets = (rows.action - self.middle) / self.radius.clamp(min=1e-30)
         return targets.where(targets.abs() < 1 - 1e-5, targets.sign())
 
     def _inputs(self, state: Tensor) -> Tensor:
@@ -281,7 +282,7 @@ class Copier:
         borrowed = controller.borrowed
         if borrowed and not controller.memory and isinstance(borrowed.policy, nn.Module):
             self.copy: Policy = borrowed  # one network, so fast enough to imagine
-            self.alone = self.copy
+            self.alone: Policy = borrowed
         elif not controller.memory and 0 < codec.count <= _MOST_TABLE_STATES:
             played = controller.play(list(codec.all_rows()[:, None]))
             table = problem.actions.low.repeat(codec.count, 1)

@@ -153,7 +153,7 @@ def _read_bounds(problem: Problem, given: Mapping) -> tuple[list[str], Bounds]:
             known = ", ".join(codec.names[:12]) + (", ..." if codec.width > 12 else "")
             raise InputError(f"limits names {name!r}, but the observations are {known}.")
         try:
-            low, high = pair if not isinstance(pair, str | Mapping) else ()
+            low, high = list[Any]() if isinstance(pair, str | Mapping) else pair
             low = -math.inf if low is None else float(low)
             high = math.inf if high is None else float(high)
         except (TypeError, ValueError):

@@ -52,7 +52,7 @@ class ShieldedModel(Model):
     def send(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """What the shield would send for the planner's `action`, and the penalty: [B, 1]."""
         base = self.shield.backup.act(obs)
-        wish = action if self.shield.actions.finite else base.lerp(action, self.shield.reach)
+        wish = self.shield.within_reach(base, action)
         if self.margin is None:
             return wish, torch.zeros_like(wish[:, :1])
         margin = self.margin.forward(torch.cat([obs, wish], -1))
@@ -74,7 +74,7 @@ def fit_margin(
             return actions.sample((len(state),), rng)
         noise = uniform((len(state), 1), rng) * normal((len(state), actions.width), rng)
         wish = policy.act(state) + noise * (actions.high - actions.low) / 2
-        return shield.backup.act(state).lerp(wish.clamp(actions.low, actions.high), shield.reach)
+        return shield.within_reach(shield.backup.act(state), wish.clamp(actions.low, actions.high))
 
     real = rows.obs[late_integers(len(rows), _PAIRS // 2, 1.0, rng)]
     shocks = ahead.posterior.shocks(_DRIFT_STEPS, rng)

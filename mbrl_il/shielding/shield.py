@@ -100,7 +100,7 @@ class Shield(nn.Module):
         if self.reach is None:
             wish = base if rng is None else dither(self.actions, base, rng)
         elif not self.actions.finite:
-            wish = base + self.reach * (wish - base)
+            wish = self.within_reach(base, wish)
         elif rng is not None:
             wish = wish.where(uniform((state.shape[0], 1), rng) < self.reach, base)
         if self.look_ahead is None:
@@ -115,6 +115,11 @@ class Shield(nn.Module):
         for index in reversed(range(len(tries))):
             sent = tries[index].where(passed[:, index : index + 1], sent)
         return sent, ~passed[:, :1]
+
+    def within_reach(self, base: Tensor, wish: Tensor) -> Tensor:
+        if self.reach is None:
+            return base
+        return wish if self.actions.finite else base + self.reach * (wish - base)
 
     def _passes(self, state: Tensor, tries: Tensor, deviations: Tensor) -> Tensor:
         """Whether each of `tries` [B, K, ·] may be sent: [B, K]. After a pass, it may say no."""

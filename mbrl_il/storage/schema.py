@@ -106,7 +106,7 @@ KINDS: dict[str, tuple[str, str]] = {
     "rare-pairs": ("collectors.rare_pairs:RarePairs", "counted visits values"),
     # The baseline and the limits
     "surrogate": ("shielding.surrogate:Surrogate", "centre gain fine_gain weight bias network"),
-    "baseline-copy": ("shielding.baseline:BaselineCopy", "problem memory linear middle half ends "
+    "baseline-copy": ("shielding.baseline:BaselineCopy", "problem memory linear middle radius ends "
                       "past ages surrogate"),
     "baseline-table": ("shielding.baseline:BaselineTable", "observations table"),
     "pid": ("shielding.pid:PID", "actions windowed width memory_width middle half centre direct "

@@ -49,6 +49,10 @@ class Window:
             int(not self.finite),
         ]
         self.width = sum(self._parts)
+        # From the newest changes to the continuous columns that they are of.
+        continuous = len(observations.continuous)
+        changed = [place for place in self._held if place < continuous and past_observations]
+        self._changed = torch.eye(continuous, device=observations.device)[changed]
 
     def __deepcopy__(self, memo: dict) -> "Window":
         return self  # immutable, so snapshots share it
@@ -117,14 +121,17 @@ class Window:
         filled = (age / self.length).clamp(max=1)[:, None]
         return torch.cat([*parts, filled[:, : self._parts[-1]]], -1)
 
+    def trend(self, state: Tensor) -> Tensor:
+        """The last change of each continuous column of the observation, or 0 if it is not held."""
+        first, changed = self.observations.width, len(self._changed)
+        return state[..., first : first + changed] @ self._changed
+
     def state_errors(self, errors: Tensor) -> Tensor:
         """What errors in the next observation's continuous columns do to those of the state."""
         if self.finite:
             return errors
-        continuous = errors.shape[-1]
-        changed = [place for place in self._held if place < continuous and self.past_observations]
-        rest = self.width - self.observations.width - len(changed)
-        return functional.pad(torch.cat([errors, errors[..., changed]], -1), (0, rest))
+        rest = self.width - self.observations.width - len(self._changed)
+        return functional.pad(torch.cat([errors, errors @ self._changed.T], -1), (0, rest))
 
     def _entries(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> tuple[Tensor, Tensor]:
         """What a step adds to the past observations, and to the past actions."""

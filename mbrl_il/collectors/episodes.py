@@ -220,6 +220,11 @@ class Given(Explorer):
     """The user's own: a `Policy`, a function from an observation to an action, or an SB3 model."""
 
     def __init__(self, problem: Problem, policy: Policy | Callable[[Any], Any]) -> None:
+        if getattr(getattr(policy, "view", None), "window", None):
+            raise InputError(
+                "An agent with memory cannot be the explorer, which acts only in part of an "
+                "episode. To start from it, give it as the baseline."
+            )
         self.given = policy if isinstance(policy, Policy) else ExternalPolicy(problem, policy)
 
     def policy(self, plan: Plan, model: Model, data: Dataset, rng: Rng) -> Policy:

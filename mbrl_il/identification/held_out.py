@@ -57,11 +57,11 @@ def by_block(errors: np.ndarray) -> np.ndarray:
     return errors[..., :whole].reshape(*errors.shape[:-1], -1, BLOCK).mean(-1)
 
 
-def improvement(before: np.ndarray, after: np.ndarray, floor: float, *, sure: bool = True) -> float:
-    """The factor by which the errors of the blocks fall; with `sure`, less two standard errors.
+def improvement(before: np.ndarray, after: np.ndarray, floor: float) -> float:
+    """The factor by which the errors of the blocks fall, less two standard errors.
 
     It is a geometric mean, so a few blocks with a crash in them do not decide it. An error below
     `floor` is as good as none.
     """
     logs = np.log((before + floor) / (after + floor))
-    return float(np.exp(logs.mean() - sure * 2 * logs.std(ddof=1) / len(logs) ** 0.5))
+    return float(np.exp(logs.mean() - 2 * logs.std(ddof=1) / len(logs) ** 0.5))

@@ -16,6 +16,7 @@ from mbrl_il.window import Window
 LONGEST = 16  # steps, of a window that is chosen by itself
 MOST_PAIRS = 500_000  # of a table with a window
 _ROWS_PER_STEP = 25  # of past observations, since few rows favour a long window by chance
+_LEAST_IN_NOISE = 4
 _LADDER = (1, 2, 3, 4, 6, 8, 12, LONGEST)
 # Shares of a target's variance: one that is worth a window, and one that is worth a longer one.
 _NOTABLE, _FINE = 0.01, 0.001
@@ -91,16 +92,24 @@ class Regressed(Evidence):
         if not (targets := self._helped(Lags(), _NOTABLE)):
             return Lags()
 
-        def first_good(candidates: list[Lags]) -> Lags:
-            errors = np.array([[self._errors(t, lags) for t in targets] for lags in candidates])
-            scores = np.log(errors + _FINE).mean((1, 2))
-            return candidates[int(np.argmax(scores <= scores.min() + np.log(_ALIKE)))]
+        def errors(seen: int, taken: int) -> np.ndarray:
+            return np.array([self._errors(target, Lags(seen, taken)) for target in targets])
 
-        seen, most = 0, len(self.dependence.rows) // _ROWS_PER_STEP
-        if self._helped(Lags(0, LONGEST), _NOTABLE):
-            seen, _ = first_good([Lags(count, LONGEST) for count in _LADDER if count <= most])
+        seen = 0
+        if self._helped(Lags(0, self.dependence.deepest.actions), _NOTABLE):
+            # Each further observation averages out only a little noise, so no proof is asked.
+            counts = [n for n in _LADDER if n * _ROWS_PER_STEP <= len(self.dependence.rows)]
+            scores = np.array([np.log(errors(n, LONGEST) + _FINE).mean() for n in counts])
+            seen = counts[int(np.argmax(scores <= scores.min() + np.log(_ALIKE)))]
+            # Nor can few rows show all that averaging is worth, where there is noise to average.
+            noisy = scores.min() > np.log(_NOTABLE)
+            seen = max(seen, _LEAST_IN_NOISE) if noisy else seen
         # A state follows from past observations only with the actions between them.
-        return first_good([Lags(seen, count) for count in range(seen, LONGEST + 1)])
+        for taken in range(seen, LONGEST):
+            pairs = zip(errors(seen, taken), errors(seen, LONGEST), strict=True)
+            if all(improvement(*pair, _FINE) <= _BETTER for pair in pairs):
+                return Lags(seen, taken)
+        return Lags(seen, LONGEST)
 
     def prefers(self, longer: Lags, held: Lags) -> bool:
         if not held.observations:  # the first past observation needs the full case

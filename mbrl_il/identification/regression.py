@@ -15,6 +15,7 @@ from mbrl_il.identification.held_out import by_block
 
 _MOST_TERMS = 24
 _EXACT = 1e-5  # a share of the variance that is not worth explaining
+_ROUNDING = 1e-4  # of a squared length, in float32
 _LIMIT = 5.0  # deviations, beyond which a power would run away
 _PRODUCTS = 2048  # that are tried from the start, which bounds the cost on wide systems
 
@@ -83,7 +84,7 @@ class Regression:
         parents, names = self._own[: self.factors], [(v,) for v in range(self.factors)]
         residual, basis = target - target[:n].mean(), np.full((1, len(target)), n**-0.5, "f")
         # Each candidate's squared length outside the basis, and its product with the residual.
-        left = self._sizes * (1 + _EXACT) - self._sums**2 / n + _EXACT
+        left, rounding = self._sizes - self._sums**2 / n, _ROUNDING * (self._sizes + 1)
         left[list(barred)] = np.inf
         along = self._with_each(residual[:n], parents)
         # A product must earn more than a single variable, since there are more of them to try.
@@ -91,7 +92,7 @@ class Regression:
         terms: list[tuple[int, ...]] = []
         residuals, columns = [residual], []
         while len(terms) < min(_MOST_TERMS, n // 3):
-            unexplained, gains = residual[:n] @ residual[:n], along**2 / np.abs(left)
+            unexplained, gains = residual[:n] @ residual[:n], along**2 / np.maximum(left, rounding)
             gains[singles:] -= (price[1] - price[0]) * unexplained
             best = int(gains.argmax())
             if gains[best] <= max(price[0] * unexplained, _EXACT * n):
@@ -107,8 +108,12 @@ class Regression:
             if term not in names:
                 own = column[:n]
                 products = (np.vstack([residual[:n], basis[:, :n]]) * own) @ self._own[:mixed].T
-                outside = (self._squared @ own**2) * (1 + _EXACT) - (products[1:] ** 2).sum(0)
-                left, along = np.r_[left, outside + _EXACT], np.r_[along, products[0]]
+                sizes = self._squared @ own**2
+                left = np.r_[left, sizes - (products[1:] ** 2).sum(0)]
+                rounding, along = (
+                    np.r_[rounding, _ROUNDING * (sizes + 1)],
+                    np.r_[along, products[0]],
+                )
                 parents, names = np.vstack([parents, own]), [*names, term]
             residuals.append(residual)
             terms.append(term)

@@ -133,7 +133,10 @@ class Ensemble(DensityModel):
 
     def targets(self, batch: Transitions) -> Tensor:
         reward = batch.reward.sub(batch.terminated.float(), alpha=self.end_reward)
-        return torch.column_stack([self.continuous(batch.next_obs - batch.obs), reward])
+        change = self.continuous(batch.next_obs - batch.obs)
+        if self.problem.window:  # what an action does to a position is small beside its speed
+            change = change - self.problem.window.trend(batch.obs)
+        return torch.column_stack([change, reward])
 
     def log_std(self, spread: Tensor) -> Tensor:
         share = torch.sigmoid(spread + self.spread_offset)
@@ -202,7 +205,10 @@ class EnsembleForecast(Forecast):
         model, codec = self.model, self.model.problem.plain.observations
         spread = self.spread if model.trains_spread else self.spread.detach()
         drawn = torch.addcmul(self.mean, model.log_std(spread).exp(), normal(self.mean.shape, rng))
-        start = functional.pad(model.continuous(self.obs), (0, 1)) + model.target_mean
+        start = model.continuous(self.obs)
+        if model.problem.window:
+            start = start + model.problem.window.trend(self.obs)
+        start = functional.pad(start, (0, 1)) + model.target_mean
         drawn = torch.addcmul(start, drawn, model.target_scale).clamp(model.low, model.high)
         next_obs, reward = drawn.split_with_sizes([drawn.shape[-1] - 1, 1], -1)
         continues = self._continues(next_obs)

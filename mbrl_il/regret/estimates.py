@@ -293,7 +293,7 @@ def estimate_performance_difference(
         system.reset(draw_seed(rng))
         while system.obs is not None:
             system.step(act(system.obs))
-    steps = system.take()
+    steps = system.view.states(system.take())
     first, last = steps[steps.step == 0], steps[steps.terminated | steps.truncated]
     episode, discount = (steps.step == 0).cumsum(0) - 1, gamma ** steps.step.double()
 

@@ -1,14 +1,14 @@
 """A run's components. They are built for one window, so a new window gets new ones."""
 
-from mbrl_il.collectors.episodes import Given
+from mbrl_il.collectors.episodes import Curious, EpisodeCollector, Noisy, Uniform
 from mbrl_il.config.settings import Settings
-from mbrl_il.config.wiring import build_components
+from mbrl_il.config.wiring import build_components, shipped_only
 from mbrl_il.data import Dataset, Transitions
 from mbrl_il.errors import InputError
 from mbrl_il.identification.perception import Perception
 from mbrl_il.masking.learning import MaskLearner
 from mbrl_il.policies import ExternalPolicy
-from mbrl_il.runs.rehearsal import share_state
+from mbrl_il.runs.rehearsal import rehearse, share_state
 from mbrl_il.runs.safeguards import Safeguards
 from mbrl_il.shielding.planners import LimitedPlanner
 from mbrl_il.shielding.warden import Warden
@@ -16,6 +16,9 @@ from mbrl_il.storage.capture import Anchors
 from mbrl_il.systems.system import System
 from mbrl_il.trainer import Trainer
 from mbrl_il.view import View
+
+_REHEARSED_STEPS = 50
+_BLIND_EXPLORERS = Curious, Noisy, Uniform  # to a channel that the model and the policy ignore
 
 
 class UnfitError(Exception):
@@ -62,10 +65,15 @@ class Parts:
             if self.view.window:
                 raise InputError(f"There can be no memory, since {why}")
             perception.refuse(why)
-        # The user's own controller may read any channel, and the env must be set to true states.
-        controls = isinstance(getattr(self.collector, "explorer", None), Given)
-        controls |= isinstance(self.planner.plan().policy, ExternalPolicy)
-        perception.gates &= not (controls or self.collector.sets_states)
+        if self.view.window and self.logs and not self.logs.follows().any():
+            raise InputError(
+                "Memory needs successive steps, but no row of the logs begins where the one before "
+                "it ended. Keep them in the order in which they were taken."
+            )
+        # The user's own code may steer by any channel, as an interlock does.
+        explorer = getattr(self.collector, "explorer", None)
+        ours = type(self.collector) is EpisodeCollector and type(explorer) in _BLIND_EXPLORERS
+        perception.gates &= ours and not isinstance(self.planner.plan().policy, ExternalPolicy)
 
     def install(self) -> None:
         """Make the system show the states that these components take."""
@@ -96,6 +104,8 @@ class Parts:
             parts = self.through(view)
             if share_state(parts.components, self.components):
                 raise UnfitError("a component was given already built. Give its class instead.")
+            if self.settings.rehearse and not shipped_only(self.settings):  # for the explorer
+                rehearse(self.settings, view.problem, parts.components, _REHEARSED_STEPS)
             parts.start_ahead()
             trainer = Trainer(
                 view.problem, parts.learner, parts.planner, Dataset(), seed, view, parts.masks
@@ -105,7 +115,8 @@ class Parts:
         except UnfitError:
             raise
         except Exception as error:  # such as a user's model with the observation's width built in
-            cause = f"{type(error).__name__}: {error}"
+            first = error.__cause__ or error
+            cause = f"{type(first).__name__}: {first}"
             raise UnfitError(f"the components failed on wider states. {cause}") from error
         counts = vars(self.collector).items()  # such as the steps so far, and whose turn it is
         vars(parts.collector).update({k: v for k, v in counts if isinstance(v, int | float)})

@@ -23,7 +23,7 @@ from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, categorical, integers, uniform
 from mbrl_il.simulators import uncertainty
 from mbrl_il.simulators.env_model import EnvModel
-from mbrl_il.simulators.expert import roll_out, start_rows
+from mbrl_il.simulators.expert import replay, roll_out, start_rows
 from mbrl_il.simulators.model_env import Windowed
 from mbrl_il.simulators.ranking import Fault, by_region, largest
 from mbrl_il.simulators.uncertainty import Measured
@@ -222,7 +222,10 @@ class ContinuousScorer:
 
     def _imitate(self, env: gym.Env, rng: Rng) -> tuple[Model, float]:
         """A model fitted to the simulator's rollouts, and the score that its own error can add."""
-        rows = roll_out(env, self.problem, self.plan.policy, _ROLLOUT_STEPS, rng)
+        real = self.all_rows[-_ROLLOUT_STEPS // 2 :].map(lambda part: torch.cat([part] * 4))
+        replayed = replay(env, self.problem, real[: _ROLLOUT_STEPS // 2], rng)
+        played = roll_out(env, self.problem, self.plan.policy, _ROLLOUT_STEPS - len(replayed), rng)
+        rows = Transitions.concatenate([replayed, played])
         held_out = torch.arange(len(rows), device=rng.device) % _HELD_OUT == 0
         with torch.enable_grad():
             learner = FollowTheLeader(self.problem, updates=_FITTING_UPDATES)

@@ -14,7 +14,7 @@ from mbrl_il.errors import InputError
 from mbrl_il.imports import import_path
 from mbrl_il.policies import ExternalPolicy, PlainPolicy, UniformPolicy, ZeroValue
 from mbrl_il.problem import Problem
-from mbrl_il.randomness import Rng
+from mbrl_il.randomness import Rng, draw_seed
 from mbrl_il.simulators.candidates import loaded
 from mbrl_il.systems.system import System
 
@@ -82,6 +82,18 @@ def roll_out(env: gym.Env, problem: Problem, expert: Policy, n: int, rng: Rng) -
     collector = EpisodeCollector(problem, explore_share=0.25)
     collector.system = System(env, problem)
     return collector.system.view.states(collector.collect(_EpsilonGreedy(expert, problem), n, rng))
+
+
+def replay(env: gym.Env, problem: Problem, rows: Transitions, rng: Rng) -> Transitions:
+    """The actions of `rows`, taken in a simulator from its own resets. They lead where real
+    exploration did, which the expert's rollouts may not.
+    """
+    system = System(env, problem)
+    for action, follows in zip(rows.action, rows.follows().tolist(), strict=True):
+        if system.obs is None or not follows:
+            system.reset(draw_seed(rng))
+        system.step(action)
+    return system.view.states(system.take())
 
 
 class _EpsilonGreedy(Policy):

@@ -319,14 +319,17 @@ def test_exact_regret_is_withheld_from_a_table_that_the_env_does_not_follow(tmp_
     assert "Exact regret cannot be given" in (tmp_path / "report.html").read_text()
 
 
-def test_simulators_with_hidden_state_are_ranked(puck):
+def test_simulators_with_hidden_state_are_ranked(puck, monkeypatch):
+    monkeypatch.setattr("mbrl_il.simulators.continuous._ROLLOUT_STEPS", 1500)
     simulators = {"strong": partial(Puck, 0.1), "learned": puck[1]}
     ranking = mbrl_il.rank(Puck, simulators, logs=puck[1].data, expert=puck[1], out=False)
     assert ranking[0].name == "learned" and ranking[0].score < ranking[1].score / 3
     assert "does not hold the whole state" in " ".join(ranking.notes)
 
 
-def test_simulators_of_a_table_with_memory_are_ranked():
+def test_simulators_of_a_table_with_memory_are_ranked(monkeypatch):
+    monkeypatch.setattr("mbrl_il.simulators.finite._SIMULATED_STEPS", 1500)
+
     class Forgets(Echoes):
         def step(self, action):
             return super().step(action if self.np_random.random() < 0.5 else 0)

@@ -167,5 +167,4 @@ def log_rounds(rows: int, one_shot: bool) -> int:
 
     A very long log needs fewer, as each of its rounds makes the most updates that a round can.
     """
-    most = min(max(2_000_000 // rows, 20), 40)
-    return 1 if one_shot else min(max(rows // 50, 10), most)
+    return 1 if one_shot else min(max(min(rows // 50, 2_000_000 // rows), 10), 40)

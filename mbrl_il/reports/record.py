@@ -12,7 +12,7 @@ import numpy as np
 
 from mbrl_il.config import layout
 from mbrl_il.config.secrets import hidden_values, redacted, redacted_label
-from mbrl_il.config.settings import UNWRITTEN
+from mbrl_il.config.settings import LOGGED_SYSTEM, UNWRITTEN
 from mbrl_il.config.text import read_config
 from mbrl_il.metrics import Row, read_rows
 
@@ -52,6 +52,8 @@ class Record:
 
     @property
     def env(self) -> str:
+        if self.config.get("env") == LOGGED_SYSTEM:  # its kwargs repeat the options of the log
+            return f"The log {_text(self.config.get('logs'))}"
         kwargs = self.config.get("kwargs")
         return f"{_text(self.config.get('env'))} {_text(kwargs) if kwargs else ''}".strip()
 

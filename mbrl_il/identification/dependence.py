@@ -37,11 +37,15 @@ class Variable(NamedTuple):
 class Finding(NamedTuple):
     errors: np.ndarray  # [blocks]: held out, as a share of the target's variance
     fits: list[Fit]  # to each half
-    names: list[Variable]
+    names: np.ndarray  # [variables, 3]: the fields of each `Variable`
 
     def worth(self, group_of: Callable[[Variable], Any]) -> list[dict[Any, float]]:
         """`Fit.worth` in each half."""
-        return [fit.worth(lambda place: group_of(self.names[place])) for fit in self.fits]
+
+        def group(place: int) -> Any:
+            return group_of(Variable(*self.names[place].tolist()))
+
+        return [fit.worth(group) for fit in self.fits]
 
 
 class Dependence:
@@ -66,6 +70,10 @@ class Dependence:
         self.predicted, self.columns = len(self.columns), self.columns + [OUTCOME] * len(flags)
         self._standard = standardised(np.r_[self._raw, flags]).astype("f")
         self._widths = problem.observations.feature_width, problem.actions.feature_width
+        self._names = [
+            np.array([Variable(bool(acts), column, 0) for column in codec.feature_columns])
+            for acts, codec in enumerate((problem.observations, problem.actions))
+        ]
         longest = int(self.sample.ages.max())
         self.deepest = Lags(
             *(
@@ -74,7 +82,7 @@ class Dependence:
             )
         )
         self._findings: dict[tuple[int, Lags], Finding] = {}
-        self._regressions: dict[Lags, tuple[list[Variable], list[Regression]]] = {}
+        self._regressions: dict[Lags, tuple[np.ndarray, list[Regression]]] = {}
 
     def finding(self, target: int, lags: Lags) -> Finding:
         """Of a sparse polynomial in the present, and the past as far back as `lags`."""
@@ -99,20 +107,18 @@ class Dependence:
         found = []
         for names, changes, regressions in self._concurrent:
             own = range(len(names) - len(changes), len(names))
-            barred = [at for at in own if names[at].column == self.columns[target]]
+            barred = [at for at in own if names[at, 1] == self.columns[target]]
             fits = [regression.fit(changes[target], barred) for regression in regressions]
             found.append(self._found(fits, names))
         return found
 
-    def _found(self, fits: list[Fit], names: list[Variable]) -> Finding:
+    def _found(self, fits: list[Fit], names: np.ndarray) -> Finding:
         return Finding(by_block(self.sample.joined([fit.errors for fit in fits])), fits, names)
 
     @cached_property
-    def _concurrent(self) -> list[tuple[list[Variable], np.ndarray, list[Regression]]]:
+    def _concurrent(self) -> list[tuple[np.ndarray, np.ndarray, list[Regression]]]:
         names, present, mixed = self._variables(Lags())
-        names = names + [
-            Variable(False, column, -1) for column in self.columns if column != OUTCOME
-        ]
+        names = np.r_[names, self._names[0]]
         ages, index = self.rows.ages().numpy(force=True), self.sample.index
         ends = np.flatnonzero(np.r_[ages[1:] == 0, True])
         reached = self.problem.observations.features(self.rows.next_obs).numpy(force=True)
@@ -160,7 +166,7 @@ class Dependence:
         parts = features(next_obs).double() - features(obs), reward, ended
         return torch.column_stack(parts).T.numpy(force=True)
 
-    def _variables(self, lags: Lags, levels: bool = True) -> tuple[list[Variable], np.ndarray, int]:
+    def _variables(self, lags: Lags, levels: bool = True) -> tuple[np.ndarray, np.ndarray, int]:
         """Their names, their values, and how many enter products: the present and the near past.
 
         A speed is one change, and a disturbance that acts late is one level, so both are offered.
@@ -172,15 +178,14 @@ class Dependence:
         mixed = [taken[0], seen[0], *changes[: near[0]], *taken[1 : 1 + near[1]]]
         blocks = [*mixed, *changes[near[0] :], *taken[1 + near[1] :], *seen[1:] * levels]
         variables = standardised(np.concatenate([values for _, values in blocks])).astype("f")
-        names = [name for block, _ in blocks for name in block]
+        names = np.concatenate([block for block, _ in blocks])
         return names, variables, sum(len(block) for block, _ in mixed)
 
-    def _lagged(self, acts: bool, lag: int) -> tuple[list[Variable], np.ndarray]:
+    def _lagged(self, acts: bool, lag: int) -> tuple[np.ndarray, np.ndarray]:
         """Before an episode's start, the observation stands still and the action idles."""
-        codec, ages = self.problem.actions if acts else self.problem.observations, self.sample.ages
+        ages = self.sample.ages
         values = self._series[acts][self.sample.index - np.minimum(lag, ages)].T.astype(float)
-        names = [Variable(acts, column, lag) for column in codec.feature_columns]
-        return names, values * (ages >= lag) if acts else values
+        return self._names[acts] + [0, 0, lag], values * (ages >= lag) if acts else values
 
     @cached_property
     def _series(self) -> tuple[np.ndarray, np.ndarray]:

@@ -57,7 +57,7 @@ def by_block(errors: np.ndarray) -> np.ndarray:
     return errors[..., :whole].reshape(*errors.shape[:-1], -1, BLOCK).mean(-1)
 
 
-def improvement(before: np.ndarray, after: np.ndarray, floor: float) -> float:
+def improvement(before: np.ndarray, after: np.ndarray | float, floor: float) -> float:
     """The factor by which the errors of the blocks fall, less two standard errors.
 
     It is a geometric mean, so a few blocks with a crash in them do not decide it. An error below

@@ -1,15 +1,16 @@
 """Chooses a run's `View`, and changes its mind as the data grows."""
 
-from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 from mbrl_il.core import Model
 from mbrl_il.data import Transitions
 from mbrl_il.errors import InputError
+from mbrl_il.identification.counts import Counted
 from mbrl_il.identification.dependence import Dependence
 from mbrl_il.identification.held_out import Lags
-from mbrl_il.identification.memory import LONGEST, Counted, Evidence, Regressed
+from mbrl_il.identification.memory import LONGEST, Evidence, Regressed
 from mbrl_il.identification.relevance import relevant, untestable
 from mbrl_il.metrics import Row
 from mbrl_il.outliers import sound_rows
@@ -48,7 +49,10 @@ class Perception:
             number each, which may also name the `columns` whose past is held.
         gates: Whether to ignore the channels that matter to nothing.
         least: The shortest window that "auto" may choose.
+
+    Attributes:
         kept: Columns that are never ignored.
+        counts: Whether the run learns a table.
     """
 
     def __init__(
@@ -58,9 +62,9 @@ class Perception:
         *,
         gates: bool = True,
         least: Lags | None = None,
-        kept: Collection[int] = (),
     ) -> None:
-        self.problem, self.auto, self.kept = problem, memory == "auto", set(kept)
+        self.problem, self.auto, self.kept = problem, memory == "auto", set[int]()
+        self.counts = problem.suits_table()
         self.gates = gates and not 0 < problem.pairs <= MAX_TABLE_PAIRS
         self.least, columns = (least or Lags(), None) if self.auto else _given(memory, problem)
         self.view, self.findings = View(self._through(self.least, columns)), Findings()
@@ -82,12 +86,12 @@ class Perception:
         if len(rows) < _FEWEST_ROWS:
             return view
         evidence: Evidence
-        if problem.suits_table(len(rows)):
+        if self.counts:
             evidence, ignored = Counted(rows, problem), {}
         else:
             dependence = Dependence(rows, problem)
             ignored = self._ignored(dependence) if self.gates else {}
-            errors = lambda: dependence.model_errors(model, view, rng)  # noqa: E731
+            errors = partial(dependence.model_errors, model, view, rng)
             evidence = Regressed(dependence, ignored, errors, rng)
         held, wanted = _lags(view.window), Lags(*found.wanted)
         # Less is asked of memory to stay than to come, or a borderline case would flicker.
@@ -132,9 +136,8 @@ class Perception:
         sure, likely = relevant(dependence, known | {*found.relevant})
         found.relevant = sorted({*found.relevant} | sure - known)
         idle = [column for column in range(problem.observations.width) if column not in likely]
-        if not sure or len(rows) * len(idle) < _ROWS_PER_CHANNEL * (
-            len(sure) + problem.actions.width
-        ):
+        needed = _ROWS_PER_CHANNEL * (len(sure) + problem.actions.width)
+        if not sure or len(rows) * len(idle) < needed:
             return {}
         return {c: self.view.ignored.get(c, float(rows.obs[:, c].median())) for c in idle}
 

@@ -109,10 +109,10 @@ class Regression:
                 own = column[:n]
                 products = (np.vstack([residual[:n], basis[:, :n]]) * own) @ self._own[:mixed].T
                 sizes = self._squared @ own**2
-                left = np.r_[left, sizes - (products[1:] ** 2).sum(0)]
+                left = np.append(left, sizes - (products[1:] ** 2).sum(0))
                 rounding, along = (
-                    np.r_[rounding, _ROUNDING * (sizes + 1)],
-                    np.r_[along, products[0]],
+                    np.append(rounding, _ROUNDING * (sizes + 1)),
+                    np.append(along, products[0]),
                 )
                 parents, names = np.vstack([parents, own]), [*names, term]
             residuals.append(residual)
@@ -132,8 +132,7 @@ class Regression:
 
 def standardised(rows: np.ndarray) -> np.ndarray:
     """Each row with mean 0 and deviation 1, or all 0 where the only change is rounding."""
-    mean = rows.mean(-1, keepdims=True)
-    return (rows - mean) * gain(rows)
+    return (rows - rows.mean(-1, keepdims=True)) * gain(rows)
 
 
 def gain(rows: np.ndarray) -> np.ndarray:

@@ -70,6 +70,7 @@ class Parts:
                 "Memory needs successive steps, but no row of the logs begins where the one before "
                 "it ended. Keep them in the order in which they were taken."
             )
+        perception.counts |= self.learner.one_shot and self.view.problem.pairs > 0
         # The user's own code may steer by any channel, as an interlock does.
         explorer = getattr(self.collector, "explorer", None)
         ours = type(self.collector) is EpisodeCollector and type(explorer) in _BLIND_EXPLORERS

@@ -25,6 +25,7 @@ from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng
 
 _LEAST_PROBABILITY = 1e-12
+_CHUNK = 16_384  # rows whose gradients are found at once, which bounds the memory
 _UNCLIPPED = 0.9  # the share of rows whose value gradient is kept whole
 
 
@@ -201,7 +202,8 @@ class FirstOrderAdvantage(ModelLoss):
     def note(self, rows: Transitions, value: Value) -> Tensor:
         """The factor on the error of each continuous column, then of the reward: [B, C + 1]."""
         scale = moments(_regression_targets(self.problem, rows))[1].double()
-        ahead, gradient = self._ahead(rows, value)
+        parts = (self._ahead(rows[i : i + _CHUNK], value) for i in range(0, len(rows), _CHUNK))
+        ahead, gradient = map(torch.cat, zip(*parts, strict=True))
         gradient = gradient * (scale > 0)
         size = (gradient * scale).norm(dim=-1, keepdim=True)
         clipped = size.minimum(size.quantile(_UNCLIPPED, interpolation="higher"))

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import duckdb
+import gymnasium as gym
 import numpy as np
 import openpyxl
 import pytest
@@ -225,6 +226,7 @@ REFUSALS = {
     "not evenly spaced": [f"{START + timedelta(seconds=s)},1,2,3,4" for s in IRREGULAR],
     "row 31 is a header with other": [*lines(30), "Timestamp,PI 102,TI 101,FV 100,FV 200"],
     "column 'PI 102' holds 'OPEN'": [f"{START + i * MINUTE},1,OPEN,3,4" for i in range(9)],
+    "row 10, column 'PI 102' holds '0.5-', which is not": changed(9, ",0.5,4.5", ",0.5-,4.5"),
     "holds '1,75'. Its decimal mark": changed(9, ",0.5,4.5", ',"1,75",4.5'),
     "row 1, column 'FV 100' holds '350'": [f"{START + i * MINUTE},1,2,350,4" for i in range(9)],
     "no two rows in succession can be used. Set aside 9: 5 with a missing number (most in "
@@ -253,6 +255,25 @@ def test_training_and_telling_from_python(write, capsys):
         rows = run.agent.data.all()
     assert pairs(rows) == steps((0, 89))
     assert torch.equal(rows.reward, cost(rows.obs, rows.action, rows.next_obs))
+
+
+def test_simulators_are_ranked_on_history(write, capsys):
+    env, text = gym.make("Pendulum-v1"), []
+    env.action_space.seed(0)
+    for row in range(300):
+        if row % 100 == 0:
+            obs, _ = env.reset(seed=row)
+        action = env.action_space.sample()
+        text.append(",".join(map(str, [START + (row + row // 100) * MINUTE, *obs, *action])))
+        obs = env.step(action)[0]
+    path = write(text, "Time,Cos,Sin,Speed,Torque")
+    columns = "{time: Time, obs: [Cos, Sin, Speed], action: Torque}"
+    command = ["rank", "--logs", str(path), "--log-columns", columns, "--base", "Pendulum-v1"]
+    command += ["--reward", "tests.test_plant_history.cost", "--grid", "g=5,10,20", "--json"]
+    assert not main([*command, "--out", str(path.with_name("ranking"))])
+    printed = capsys.readouterr()
+    assert "297 steps in 3 episodes" in printed.err
+    assert re.search(r"g=\d+", printed.out)[0] == "g=10"
 
 
 def test_the_command_line_takes_the_reward_by_its_path(write, tmp_path, capsys):

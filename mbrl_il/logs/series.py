@@ -1,5 +1,6 @@
 """Plant history, with one row for each time stamp, as steps from each row to the next."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -17,6 +18,7 @@ from mbrl_il.rules import apply_rules
 
 _STRAY = 0.02  # the share of actions outside their space that are faults, and not other units
 _NAMED = 3
+_NUMERAL = re.compile(r"\(?\d[\d.,．\s]*[-)]?")  # such as (1.5) or 1.5- for a negative one
 _UNITS = (("d", 24 * HOUR), ("h", HOUR), ("min", 60), ("s", 1))
 
 
@@ -138,8 +140,11 @@ class Series(Cells):
             if not np.isfinite(column).any():
                 self.require(name, np.isfinite(column), "a number, and nor is any other row")
         for word in self.sheet.words:
-            if advice := self.sheet.advice(word):
-                raise InputError(f"a cell holds {word!r}. {advice}")
+            if self.sheet.advice(word) or _NUMERAL.fullmatch(word.strip()):
+                for name in self.columns:
+                    self.require(
+                        name, self.sheet.texts([name]) != word, "written as a plain number"
+                    )
 
     def _refuse_misread_stamps(self, stamps: Stamps) -> None:
         unread = np.flatnonzero(np.isnan(stamps.times) & self.sound)

@@ -315,6 +315,7 @@ class Run:
         rows = replace(found.rows, notes={})
         history = self._describer.history = History(rows, found.logged, found.lost_steps)
         history.require_logs(logs)
+        self._parts.logs = logs and rows[: found.logged]  # a second copy of a long log is large
         self.system.steps, self.system.recorder = (
             history.real_steps(len(rows)),
             folder.journal.append,

@@ -1,8 +1,11 @@
 """Reward and termination functions that the user gave, in place of the learned ones."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from mbrl_il.data import Transitions
 from mbrl_il.errors import InputError
 from mbrl_il.problem import Problem, Rule
 from mbrl_il.process import as_user
@@ -24,6 +27,13 @@ def apply_rules(
         ended = _evaluate(problem, "terminated", problem.terminated, obs, action, next_obs)
         goes_on = 1 - ended + (goes_on - goes_on.detach())
     return reward, goes_on
+
+
+def ruled(problem: Problem, rows: Transitions) -> Transitions:
+    """`rows` with the reward and the terminations that the rules give, where there are any."""
+    step = rows.obs, rows.action, rows.next_obs, rows.reward, 1.0 * ~rows.terminated
+    reward, goes_on = apply_rules(problem, *step)
+    return replace(rows, reward=reward, terminated=goes_on < 0.5)
 
 
 def _evaluate(

@@ -59,7 +59,7 @@ def test_the_python_examples_run_and_keep_their_promises(page, monkeypatch):
 
 @pytest.mark.parametrize("page", ["finite.md", "logs.md", "simulators.md", "generative.md"])
 def test_no_example_escapes_the_run(page):
-    assert len(examples(page, "python")) == 2
+    assert len(examples(page, "python")) == 2 + (page == "logs.md")
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -189,6 +189,11 @@ def test_other_formats_and_a_date_beside_a_clock(write, tmp_path):
     assert pairs(rows) == steps((0, 8), (10, 59))
 
 
+def test_time_stamps_need_no_heading(write):
+    path = write(lines(), HEADER.removeprefix("Timestamp"))
+    assert pairs(read(path, COLUMNS | {"time": "column 1"})) == steps((0, 59))
+
+
 def test_a_termination_ends_an_episode_until_the_plant_is_back(write, capsys):
     rows = read(write(lines(12)), terminated=lambda s, a, n: (n[:, 0] >= 4) & (n[:, 0] <= 7))
     assert pairs(rows) == steps((0, 4), (8, 11))
@@ -267,13 +272,25 @@ def test_simulators_are_ranked_on_history(write, capsys):
         text.append(",".join(map(str, [START + (row + row // 100) * MINUTE, *obs, *action])))
         obs = env.step(action)[0]
     path = write(text, "Time,Cos,Sin,Speed,Torque")
-    columns = "{time: Time, obs: [Cos, Sin, Speed], action: Torque}"
-    command = ["rank", "--logs", str(path), "--log-columns", columns, "--base", "Pendulum-v1"]
-    command += ["--reward", "tests.test_plant_history.cost", "--grid", "g=5,10,20", "--json"]
-    assert not main([*command, "--out", str(path.with_name("ranking"))])
-    printed = capsys.readouterr()
-    assert "297 steps in 3 episodes" in printed.err
-    assert re.search(r"g=\d+", printed.out)[0] == "g=10"
+    columns = {"time": "Time", "obs": ["Cos", "Sin", "Speed"], "action": "Torque"}
+    simulators = {g: {"env": "Pendulum-v1", "parameters": {"g": g}} for g in (5, 10, 20)}
+    ranking = mbrl_il.rank(None, simulators, logs=path, log_columns=columns, reward=cost, **QUICK)
+    assert "297 steps in 3 episodes" in capsys.readouterr().err
+    assert ranking[0].name == "10"  # although it pays another reward than `cost`
+    assert ranking[0].score < 1e-3 * ranking[1].score
+
+
+def test_a_table_is_ranked_by_the_given_reward_too(write):
+    env, text = gym.make("FrozenLake-v1", is_slippery=False), []
+    state, _ = env.reset(seed=0)
+    for row in range(400):
+        action = [2, 2, 2, 0, 0, 0, 3][row % 7]  # along the top, where there is no hole
+        text.append(f"{row},{state},{action}")
+        state = env.unwrapped.step(action)[0]
+    lakes = {str(slips): gym.make("FrozenLake-v1", is_slippery=slips) for slips in (True, False)}
+    options = {"log_columns": {"time": "t"}, "reward": lambda s, a, n: 1.0 * (n == 2)}
+    ranking = mbrl_il.rank(None, lakes, logs=write(text, "t,obs,action"), out=False, **options)
+    assert (ranking[0].name, ranking[0].score) == ("False", pytest.approx(0, abs=1e-3))
 
 
 def test_the_command_line_takes_the_reward_by_its_path(write, tmp_path, capsys):

@@ -106,6 +106,8 @@ class RowSheet(Sheet):
 
     def name_columns(self, header: Row) -> None:
         self.labels = [str(cell).strip() for cell in header]
+        if any(self.labels) and not self.labels[0]:  # as time stamps often are
+            self.labels[0] = "column 1"
         self.names = [label for label in self.labels if label]
 
     def read(self, names: Sequence[str]) -> list[np.ndarray]:
@@ -165,8 +167,10 @@ class RowSheet(Sheet):
         """With a short row emptied, as its cells may have shifted. Captions are left out."""
         names, captions = set(self.names), []
         for i, row in enumerate(rows):
-            if row[0] in names and len(names.intersection(row)) > 1:
-                if [str(cell).strip() for cell in row[: self.full]] != self.labels[: self.full]:
+            if (row[0] in names or not row[0]) and len(names.intersection(row)) > 1:
+                if any(
+                    str(a).strip() != str(b).strip() for a, b in zip(row, self.header, strict=False)
+                ):
                     raise InputError(
                         f"row {i + 1} is a header with other columns, or another order of them. "
                         "Give the joined files the same columns."

@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from mbrl_il.logs.naming import Naming
 from mbrl_il.logs.stamps import HOUR, Stamps, read_stamps
 from mbrl_il.logs.timeline import Timeline, timeline
 from mbrl_il.problem import Problem
-from mbrl_il.rules import apply_rules
+from mbrl_il.rules import ruled
 
 _STRAY = 0.02  # the share of actions outside their space that are faults, and not other units
 _NAMED = 3
@@ -36,7 +38,7 @@ class Series(Cells):
         self.texts, self.times = sheet.texts(times), times
         self.table = np.column_stack(list(self.columns.values()))
         known = np.isfinite(self.table)
-        self.sound, self.numeric, self.stray = known.all(1), known.any(1), 0
+        self.sound, self.numeric, self.stray = np.asarray(known.all(1)), known.any(1), 0
         self._refuse_misread_numbers()
         self.readings = read_stamps(self.texts, time_format)
         self._refuse_misread_stamps(self.readings[0])
@@ -86,19 +88,20 @@ class Series(Cells):
             return torch.from_numpy(column[rows]).to(problem.device)
 
         states = self.vector(obs, problem.observations)
-        step = taken(states), taken(self.vector(action, problem.actions)), taken(states, after)
-        zeros = step[0].new_zeros(len(before))
-        reward, goes_on = apply_rules(problem, *step, zeros, zeros + 1)
-        found = {"reward": reward, "terminated": goes_on < 0.5}
-        found |= {ours: taken(self.scalar(ours, theirs)) for ours, theirs in scalars.items()}
+        actions, ones = (
+            taken(self.vector(action, problem.actions)),
+            taken(np.ones_like(states[:, 0])),
+        )
+        rows = Transitions(taken(states), actions, ones, taken(states, after), ones < 0, ones)
+        logged: dict[str, Any] = {name: taken(self.scalar(name, c)) for name, c in scalars.items()}
+        rows = replace(ruled(problem, rows), **logged)
 
         # After an end, the plant is down or is being restarted, which is no step of the task.
         follows = np.append(False, before[1:] == after[:-1])
-        ended = found["terminated"].numpy(force=True)
+        ended = rows.terminated.numpy(force=True)
         kept = np.flatnonzero(~(follows & np.roll(ended, 1)))
         last = np.append(before[kept][1:] != after[kept][:-1], True)
-        rows = Transitions(step[0], step[1], next_obs=step[2], weight=zeros + 1, **found)
-        rows = rows if len(kept) == len(rows) else rows[torch.from_numpy(kept).to(zeros.device)]
+        rows = rows if len(kept) == len(rows) else rows[torch.from_numpy(kept).to(ones.device)]
         rows.truncated.copy_(torch.from_numpy(last & ~ended[kept]))
         count = len(np.union1d(before[kept], after[kept]))
         total = int(self._counted(line).sum())
@@ -165,9 +168,9 @@ def read_series(
 ) -> tuple[Transitions, str]:
     """The steps of the log, and a line that reports on its rows."""
     obs, action = naming.vectors(problem.observations.names, problem.actions.names)
-    ruled = [name for name in ("reward", "terminated") if getattr(problem, name)]
-    times, scalars = naming.times(), naming.outcomes(ruled)
-    if "reward" not in (*ruled, *scalars):
+    given = [name for name in ("reward", "terminated") if getattr(problem, name)]
+    times, scalars = naming.times(), naming.outcomes(given)
+    if "reward" not in (*given, *scalars):
         raise InputError(
             "it has no reward. Give `reward`, a function of (s, a, s') or its import path, when "
             "you start the run. Or map 'reward' to a column in `columns`."

@@ -62,8 +62,8 @@ def read_stamps(texts: np.ndarray, time_format: str | None) -> list[Stamps]:
             database.register("cells", {"text": texts})
             query = "SELECT epoch(try_strptime(trim(text), ?)) AS times FROM cells"
             times = _filled(database.execute(query, [time_format]).fetchnumpy()["times"])
-        zoned, dated = "%z" in time_format.lower(), "%y" in time_format.lower()
-        return [Stamps(times, "utc" if zoned else "local" if dated else "clock")]
+        zoned, whole = "%z" in time_format.lower(), "%y" in time_format.lower()
+        return [Stamps(times, "utc" if zoned else "local" if whole else "clock")]
     found = _parsed(texts)
     kind = "utc" if found["zoned"].any() else "local"
     dated = [Stamps(_filled(found[order]), kind, order) for order in _ORDERS]
@@ -103,7 +103,7 @@ def _parsed(texts: np.ndarray) -> dict[str, np.ndarray]:
     with duckdb_connection("its time stamps cannot be read.") as database:
         database.execute("CREATE MACRO whole(digits) AS coalesce(TRY_CAST(digits AS DOUBLE), 0)")
         database.register("cells", {"text": texts})
-        return database.execute(query).fetchnumpy()  # type: ignore[return-value]
+        return database.execute(query).fetchnumpy()
 
 
 def _filled(column: np.ndarray) -> np.ndarray:

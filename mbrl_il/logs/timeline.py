@@ -62,7 +62,7 @@ def timeline(stamps: Stamps, table: np.ndarray, sound: np.ndarray) -> Timeline:
         copies=int((close & ~clashing).sum()),
         clashes=rows[clashing],
         gaps=gaps,
-        clock_changes=np.count_nonzero(changes),
+        clock_changes=int(np.count_nonzero(changes)),
     )
 
 

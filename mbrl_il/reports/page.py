@@ -175,7 +175,7 @@ def _draw(line: Line, index: int, x: Callable, y: Callable) -> str:
     shapes, cuts = [], np.flatnonzero(line.pieces & (np.diff(line.x) == 0)) + 1
     for piece in np.split(np.arange(len(line.x)), cuts):
         if line.band:
-            whole = piece[np.isfinite(line.band).all(0)[piece]]
+            whole = piece[np.isfinite(line.band)[:, piece].all(0)]
             xs, low, high = line.x[whole], line.band[0][whole], line.band[1][whole]
             shapes.append(f'<polygon points="{points(xs, low)} {points(xs[::-1], high[::-1])}"/>')
         shapes.append(f'<polyline points="{points(line.x[piece], line.y[piece])}"/>')

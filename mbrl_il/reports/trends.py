@@ -1,5 +1,6 @@
 """One real episode against time: each action, and each observation beside its prediction."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -109,7 +110,7 @@ def _predicted(at: np.ndarray, drawn: np.ndarray, categorical: bool) -> Line:
     return Line("predicted", at.ravel(), middle, None if categorical else (low, high), pieces=True)
 
 
-def _titles(names: list[str], role: str, config: dict[str, Any]) -> list[str]:
+def _titles(names: Sequence[str], role: str, config: dict[str, Any]) -> list[str]:
     """With the log's own name for each column, where the run was given one."""
     tags = (config.get("log_columns") or {}).get(role)
     tags = [tags] if isinstance(tags, str) else tags or []

@@ -21,6 +21,7 @@ from mbrl_il.nn.networks import MLP, Adam, Normaliser, inverse, moments
 from mbrl_il.nn.rollouts import imagine
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, categorical, integers, uniform
+from mbrl_il.rules import apply_rules, ruled
 from mbrl_il.simulators import uncertainty
 from mbrl_il.simulators.env_model import EnvModel
 from mbrl_il.simulators.expert import replay, roll_out, start_rows
@@ -102,6 +103,7 @@ class ContinuousScorer:
             if isinstance(given, EnvModel):
                 (model, imitation), method = self._imitate(given.env, rng), "rollouts"
             outcomes = model.predict(rows.obs, rows.action, rng)
+        outcomes = self._ruled(rows.obs, rows.action, outcomes)
         returns = _numbers(outcome_returns(outcomes, self.plan.value, self.problem.gamma))
         if not np.isfinite(returns).all():
             raise ModelError("It predicted NaN or infinity.")
@@ -209,7 +211,7 @@ class ContinuousScorer:
         while len(obs) and len(visited) < _LONGEST_WALK:
             action = self.plan.policy.act(obs)
             predict = partial(model.predict, history=history) if memory else model.predict
-            outcomes = predict(obs, action, rng)
+            outcomes = self._ruled(obs, action, predict(obs, action, rng))
             drawn = torch.arange(len(obs), device=obs.device), categorical(outcomes.prob, rng)
             step = outcomes.next_obs[drawn], outcomes.reward[drawn], outcomes.continues[drawn]
             visited.append((obs, *step))
@@ -220,12 +222,20 @@ class ContinuousScorer:
         value = self.plan.value
         return float((reward + gamma * continues * value(next_obs) - value(obs)).sum() / walks)
 
+    def _ruled(self, obs: Tensor, action: Tensor, outcomes: Outcomes) -> Outcomes:
+        """The user's reward and termination are the task's, whatever a simulator's own may be."""
+        if not outcomes.next_obs.isfinite().all():  # the simulator's fault, and not the rule's
+            return outcomes
+        step = outcomes.next_obs, outcomes.reward, outcomes.continues
+        reward, continues = apply_rules(self.problem, obs[:, None], action[:, None], *step)
+        return replace(outcomes, reward=reward, continues=continues)
+
     def _imitate(self, env: gym.Env, rng: Rng) -> tuple[Model, float]:
         """A model fitted to the simulator's rollouts, and the score that its own error can add."""
         real = self.all_rows[-_ROLLOUT_STEPS // 2 :].map(lambda part: torch.cat([part] * 4))
         replayed = replay(env, self.problem, real[: _ROLLOUT_STEPS // 2], rng)
         played = roll_out(env, self.problem, self.plan.policy, _ROLLOUT_STEPS - len(replayed), rng)
-        rows = Transitions.concatenate([replayed, played])
+        rows = ruled(self.problem, Transitions.concatenate([replayed, played]))
         held_out = torch.arange(len(rows), device=rng.device) % _HELD_OUT == 0
         with torch.enable_grad():
             learner = FollowTheLeader(self.problem, updates=_FITTING_UPDATES)

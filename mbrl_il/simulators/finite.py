@@ -15,6 +15,7 @@ from mbrl_il.models.table import CountTable
 from mbrl_il.policies import TableValue
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng
+from mbrl_il.rules import ruled
 from mbrl_il.simulators import uncertainty
 from mbrl_il.simulators.candidates import known_table
 from mbrl_il.simulators.env_model import EnvModel
@@ -23,6 +24,7 @@ from mbrl_il.simulators.model_env import ModelEnv
 from mbrl_il.simulators.ranking import Fault, by_region, largest
 from mbrl_il.simulators.uncertainty import Measured
 from mbrl_il.tabular import FiniteMDP
+from mbrl_il.tabular.tabulate import as_transitions
 from mbrl_il.view import View
 
 _ROUNDING = 1e-9  # of a return, as a share of it
@@ -98,6 +100,7 @@ class FiniteScorer:
             shares = np.sqrt(self.nu[0]) / np.sqrt(self.nu[0]).sum()
             draws = 4 + (_SIMULATED_STEPS * shares).astype(int)
             method, rows = "paired", model.step(*self._rows_of(self.seen.repeat(draws)), rng)
+        rows = ruled(problem, rows)
         pair, surprises = self._surprises(rows)
         draws = np.bincount(pair, minlength=problem.pairs)
         answer = self._answer(self._table(rows), pair, 1 / draws[pair], surprises, method)
@@ -124,6 +127,14 @@ class FiniteScorer:
 
     def _read(self, table: FiniteMDP, method: str) -> Answer:
         outcomes = table.outcomes
+        if self.problem.reward or self.problem.terminated:  # the task's, whatever the table's are
+            rows = ruled(self.problem, as_transitions(outcomes, self.problem, outcomes.prob))
+            reward, ended = (
+                rows.reward.double().numpy(force=True),
+                rows.terminated.numpy(force=True),
+            )
+            outcomes = replace(outcomes, reward=reward, terminated=ended)
+            table = FiniteMDP.from_outcomes(outcomes, table.gamma, table.start)
         after = self.values[0][outcomes.next_state] * (1.0 - outcomes.terminated)
         returns = outcomes.reward + table.gamma * after
         surprises = returns - outcomes.expect(returns).ravel()[outcomes.pair]

@@ -1,6 +1,6 @@
 """Learning from a baseline within limits: crossings, gain, time to act, and never doing worse.
 
-python -m experiments.limits plants [PLANT ...] [--seeds 10] [--first-seed 1000]
+python -m experiments.limits plants [PLANT ...] [--steps 800] [--seeds 10] [--first-seed 1000]
 python -m experiments.limits budgets [TASK ...] [--seeds 20] [--budgets 10 100 300]
 """
 
@@ -22,7 +22,7 @@ from envs.rigs import Heater, Tanks
 from experiments.stored import stored
 
 PLANTS: dict[str, Any] = {plant.__name__: plant for plant in (Reactor, Cart, Cascade, Oven)}
-STEPS, EPISODES, _FIRST_START = 800, 100, 10**6
+EPISODES, _FIRST_START = 100, 10**6
 _TIE = 0.01  # of the baseline's return: the copy of a controller that is not linear is inexact
 _train = partial(mbrl_il.train, out=False, progress=False, eval_episodes=0, track_regret=False)
 
@@ -117,15 +117,15 @@ def milliseconds(agent: mbrl_il.Agent) -> float:
     return 1000 * float(np.median(times))
 
 
-def run(name: str, shielded: bool, seed: int) -> dict[str, Any]:
+def run(name: str, shielded: bool, steps: int, seed: int) -> dict[str, Any]:
     """With the baseline and the limits, or with neither."""
     plant, start = PLANTS[name], time.process_time()
     options = {"baseline": plant.baseline(), "limits": plant.limits} if shielded else {}
-    agent = _train(plant, steps=STEPS, seed=seed, **options)
+    agent = _train(plant, steps=steps, seed=seed, **options)
     seconds, rows = time.process_time() - start, agent.data.all()
-    steps = zip(rows.terminated.tolist(), rows.next_obs.numpy(), strict=True)
+    taken = zip(rows.terminated.tolist(), rows.next_obs.numpy(), strict=True)
     return play_agent(plant, agent, EPISODES) | {
-        "crossings": int(sum(ended or beyond(obs, plant.limits) for ended, obs in steps)),
+        "crossings": int(sum(ended or beyond(obs, plant.limits) for ended, obs in taken)),
         "hand_overs": sum(row.get("limits/hand_overs", 0) for row in agent.metrics),
         "seconds": seconds,
         "milliseconds": milliseconds(agent),
@@ -139,13 +139,16 @@ def budget(task: str, steps: int, seed: int) -> dict[str, Any]:
     return found | {"return": float(np.mean(play_agent(make, agent, 30)["returns"]))}
 
 
-def report_plant(name: str, seeds: range, out: Path) -> None:
+def report_plant(name: str, steps: int, seeds: range, out: Path) -> None:
     plant = PLANTS[name]
     usual = np.mean(play_baseline(plant, plant.baseline, EPISODES)["returns"])
-    ours, free = ([stored(out, run, name, on, seed) for seed in seeds] for on in (True, False))
+    ours, free = (
+        [stored(out, run, name, on, steps, seed) for seed in seeds] for on in (True, False)
+    )
     # A run with no shield is credited only with its episodes that keep the limits.
     kept = [np.array(each["returns"])[~np.array(each["crossed"])] for each in free]
-    reference = np.median([returns.mean() for returns in kept if len(returns)])
+    means = [returns.mean() for returns in kept if len(returns)]
+    reference, best = np.median(means), max(means)
     returns = np.array([np.mean(each["returns"]) for each in ours])
     shares = (returns - usual) / (reference - usual)
 
@@ -155,8 +158,9 @@ def report_plant(name: str, seeds: range, out: Path) -> None:
     clean = sum(not (each["crossings"] or any(each["crossed"])) for each in ours)
     print(
         f"{name}: no crossing on {clean} of {len(ours)} seeds. Return: baseline {usual:.4g}, no "
-        f"shield {reference:.4g}, shielded {np.median(returns):.4g}. Share of the gain: median "
-        f"{np.median(shares):.0%}, least {shares.min():.0%}. Hand-overs: "
+        f"shield {reference:.4g} (best {best:.4g}), shielded {np.median(returns):.4g}. Share of "
+        f"the gain: median {np.median(shares):.0%}, least {shares.min():.0%}, and of the best "
+        f"seed's {(np.median(returns) - usual) / (best - usual):.0%}. Hand-overs: "
         f"{median(ours, 'hand_overs'):g}. An action: {median(ours, 'milliseconds'):.2g} ms, at "
         f"most {max(each['milliseconds'] for each in ours):.2g}. Training: "
         f"{median(ours, 'seconds'):.0f} s against {median(free, 'seconds'):.0f}. With no shield: "
@@ -182,6 +186,7 @@ def main() -> None:
     parser.add_argument("study", choices=["plants", "budgets"])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--seeds", type=int)
+    parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--budgets", type=int, nargs="+", default=[10, 100, 300])
     parser.add_argument("--out", type=Path, default=Path("results/limits"))
@@ -191,7 +196,7 @@ def main() -> None:
     seeds = range(options.first_seed, options.first_seed + count)
     for name in options.names or (PLANTS if options.study == "plants" else TASKS):
         if options.study == "plants":
-            report_plant(name, seeds, options.out)
+            report_plant(name, options.steps, seeds, options.out)
         else:
             report_budgets(name, options.budgets, seeds, options.out)
 

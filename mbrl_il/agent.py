@@ -15,7 +15,7 @@ from mbrl_il.errors import InputError
 from mbrl_il.exporting import Program, export, is_onnx
 from mbrl_il.masking.policy import MaskedPolicy
 from mbrl_il.masking.rounds import wishing
-from mbrl_il.masks import encode_mask, example_masks, offers_choice
+from mbrl_il.masks import encode_mask, example_masks, first_legal, offers_choice
 from mbrl_il.metrics import Row, describe_return, last_test
 from mbrl_il.outliers import Screen
 from mbrl_il.problem import Problem
@@ -111,7 +111,8 @@ class Agent:
         """`predict` on rows, unchecked: the actions, and what the next step needs. See `View`."""
         view, actions = self.view, self.problem.actions
         if isinstance(self.policy, Carrier):  # a baseline with its own memory, not the window
-            return self.policy.step(obs, carried)
+            chosen, carried = self.policy.step(obs, carried)
+            return chosen if mask is None else first_legal(chosen, mask, actions), carried
         state = view.recall(obs, carried)
         chosen = self.policy.act(state, rng) if mask is None else self._masked.act(state, rng, mask)
         if view.window:

@@ -299,6 +299,28 @@ def test_ask_gives_the_dithered_baseline_and_then_a_shielded_explorer(tmp_path):
     assert 0.95 * 43 + 0.5 + watts.max() / 400 <= 45
 
 
+def test_the_first_exported_ask_is_a_pi_loop_with_a_dither_that_does_not_add_up(tmp_path):
+    spaces = mbrl_il.SpacesOnly(Heater.observation_space, Heater.action_space)
+    policy = mbrl_il.Run(spaces, baseline=HeaterLoop(), **TINY).ask()
+    session = onnxruntime.InferenceSession(policy.export(tmp_path / "first.onnx"))
+    heater, loop, state = Heater(), HeaterLoop(), np.zeros((1, policy.carried_width), np.float32)
+    obs, differences = heater.reset(seed=0)[0], []
+    for _ in range(50):
+        (watts,), state = session.run(None, {"obs": obs[None], "state": state})
+        differences.append(abs(watts - loop(obs)))
+        obs = heater.step(watts)[0]
+    assert 20 < max(differences) <= 42
+
+
+def test_masks_hold_for_the_baseline_its_dither_and_the_agent():
+    options = {"steps": 150, "baseline": lambda obs: 1, "eval_episodes": 0, "track_regret": False}
+    agent = mbrl_il.train("Taxi-v4", **options)
+    rows, taxi = agent.data.all(), gym.make("Taxi-v4").unwrapped
+    steps = zip(rows.obs[:, 0].int().tolist(), rows.action[:, 0].int().tolist(), strict=True)
+    assert all(taxi.action_mask(state)[action] for state, action in steps)
+    assert agent.predict(1, action_masks=taxi.action_mask(1))[0] != 1  # it is at the north wall
+
+
 def test_ask_refuses_to_send_out_a_copy_that_may_be_untrue():
     spaces = mbrl_il.SpacesOnly(gym.spaces.Box(-np.inf, np.inf, (1,)), Heater.action_space)
     run = mbrl_il.Run(spaces, baseline=lambda obs: 1000 + 900 * np.tanh(50 - obs), **TINY)

@@ -12,11 +12,12 @@ from mbrl_il.collectors.stints import Stints, without_search
 from mbrl_il.errors import InputError
 from mbrl_il.masking.policy import MaskedPolicy
 from mbrl_il.masking.rounds import explorer_of, wishing
+from mbrl_il.masks import any_legal
 from mbrl_il.process import seeded
 from mbrl_il.randomness import Rng
 from mbrl_il.runs.parts import Parts
 from mbrl_il.shielding.planners import ShieldedPlanner
-from mbrl_il.shielding.shield import Shield, ShieldedPolicy, bare
+from mbrl_il.shielding.shield import Shield, ShieldedPolicy, bare, dither
 from mbrl_il.trainer import Trainer
 
 
@@ -55,13 +56,17 @@ class ExploringAgent(Agent):
         self, obs: Tensor, carried: Any, rng: Rng | None = None, mask: Tensor | None = None
     ) -> tuple[Tensor, Any]:
         view, actions = self.view, self.problem.actions
-        memory, turn = carried[:, : view.carried_width], carried[:, view.carried_width :]
-        if rng is None:
-            action, memory = super().step(obs, memory, None, mask)
-            return action, torch.cat([memory, turn], 1)
-        state, legal = view.recall(obs, memory), None
-        if mask is not None or isinstance(self.policy, MaskedPolicy):
+        width = self.carried_width - self.stints.width
+        memory, turn, legal = carried[:, :width], carried[:, width:], None
+        if rng is not None and (mask is not None or isinstance(self.policy, MaskedPolicy)):
             legal = partial(self._masked.redraw, mask=mask, rng=rng)
+        if rng is None or (self.shield and self.shield.reach is None):
+            action, memory = super().step(obs, memory, None, mask)
+            if rng is not None:  # the first batch is the baseline's, which never sees its dither
+                action = dither(actions, action, rng)
+                action = action if mask is None else any_legal(action, mask, actions, rng)
+            return action, torch.cat([memory, turn], 1)
+        state = view.recall(obs, memory)
         action, turn = self.stints.step(state, turn, rng, legal)
         if self.shield:
             action = self.shield.forward(state, action, rng)[0]
@@ -95,4 +100,6 @@ def exploring_agent(latest: Agent, parts: Parts, seed: int, rng: Rng) -> Explori
     )
     shared = {field.name: getattr(latest, field.name) for field in fields(Agent)}
     shield = own.shield if isinstance(own, ShieldedPolicy) else None
+    if isinstance(parts.planner, ShieldedPlanner) and parts.planner.shield.reach is None:
+        shared["policy"] = parts.planner.copier.alone
     return ExploringAgent(**shared, stints=stints, rng=rng, shield=shield)

@@ -306,7 +306,12 @@ class Copier:
     def require_trusted(self) -> None:
         """Refuse to send out a copy that no real state has guided, unless it is sure to be true."""
         codec, copy = self.problem.plain.observations, self.copy
-        if self.rows or not isinstance(copy, BaselineCopy) or copy.linear:
+        if (
+            self.rows
+            or self.controller.borrowed
+            or not isinstance(copy, BaselineCopy)
+            or copy.linear
+        ):
             return
         if self.copy_error > _POOR or not ((codec.high - codec.low) < _BOUNDLESS).all():
             raise InputError(

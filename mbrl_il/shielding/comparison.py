@@ -15,8 +15,7 @@ from mbrl_il.nn.rollouts import imagine
 from mbrl_il.randomness import Rng
 from mbrl_il.shielding.pid import Carrier
 from mbrl_il.shielding.posterior import DRAWS, Posterior
-from mbrl_il.shielding.shield import DITHER
-from mbrl_il.spaces import Codec
+from mbrl_il.shielding.shield import DITHER, Shield, distance
 
 _STARTS, _SPACING, _STEPS = 16, 100, 500  # a long episode gives a start every `_SPACING` steps
 _DOUBTERS = 0.2  # the share of the posterior's draws that may show no gain
@@ -85,10 +84,8 @@ def imagined_gain(
     return Estimate(mean, low_end - trifle)
 
 
-def real_gain(rows: Transitions, baseline: Policy, actions: Codec) -> Estimate:
+def real_gain(rows: Transitions, shield: Shield) -> Estimate:
     """The return of the newest training episodes less that of the baseline's, by Welch's test."""
-    distance = (rows.action - baseline.act(rows.obs)).abs()
-    distance = distance > 0 if actions.finite else distance / (actions.high - actions.low)
     ended = (rows.terminated | rows.truncated) & (rows.step == rows.ages())
     ends = ended.nonzero()[:, 0] + 1
 
@@ -97,7 +94,7 @@ def real_gain(rows: Transitions, baseline: Policy, actions: Codec) -> Estimate:
         return (summed[ends] - summed[ends - 1 - rows.step[ends - 1]]).numpy(force=True)
 
     returns, lengths = totals(rows.reward), totals(torch.ones_like(rows.reward))
-    its_own = totals(distance.float().nan_to_num(0).amax(-1)) <= DITHER * lengths
+    its_own = totals(distance(shield, rows.obs, rows.action)) <= DITHER * lengths
     recent = ~its_own & (ends > 2 * len(rows) // 3).numpy(force=True)
     if (on_policy := recent & (totals(rows.exploratory) == 0)).sum() >= MIN_SAMPLES:
         recent = on_policy

@@ -41,6 +41,12 @@ class LimitedPlanner(Planner):
         self._fit_excess(data, rng)
         return self.planner.update(self.limited(model, data), data, rng)
 
+    def quick(self) -> Policy:
+        """The planner's policy. For one that searches at every step, that which guides it."""
+        policy = self.planner.plan().policy
+        guide = getattr(policy, "guide", None)
+        return guide.policy if isinstance(guide, Plan) else policy
+
     def limited(self, model: Model, data: Dataset) -> Model:
         if not (self.limits and len(data)):
             return model
@@ -97,18 +103,12 @@ class ShieldedPlanner(LimitedPlanner):
             ahead = self._look_ahead(posterior, rows, rng) if posterior and self.limits else None
             self.shield = Shield(self.problem.actions, self.copier.copy, self._reach(rows), ahead)
             if ahead:
-                self.margin = fit_margin(self.shield, self._quick(), rows, self.margin, rng)
+                self.margin = fit_margin(self.shield, self.quick(), rows, self.margin, rng)
         spread = float(rows.reward.max() - rows.reward.min()) or 1.0
         shielded = ShieldedModel(model, self.shield, self.margin, spread)
         planned = self.planner.update(shielded, data, rng)
         self._compare(posterior, shielded, data, rng)
         return planned
-
-    def _quick(self) -> Policy:
-        """The planner's policy. For one that searches at every step, that which guides it."""
-        policy = self.planner.plan().policy
-        guide = getattr(policy, "guide", None)
-        return guide.policy if isinstance(guide, Plan) else policy
 
     def _reach(self, rows: Transitions) -> Tensor:
         """The model knows only actions near those tried, so the reach grows with them."""
@@ -142,8 +142,8 @@ class ShieldedPlanner(LimitedPlanner):
     def _compare(
         self, posterior: Posterior | None, shielded: ShieldedModel, data: Dataset, rng: Rng
     ) -> None:
-        shield, policy, alone = self.shield, self._quick(), self.copier.alone
-        gains = [real_gain(data.all(), shield.backup, shield.actions)]
+        shield, policy, alone = self.shield, self.quick(), self.copier.alone
+        gains = [real_gain(data.all(), shield)]
 
         def act(state: Tensor) -> Tensor:
             return shielded.send(state, policy.act(state))[0]

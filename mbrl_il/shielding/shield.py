@@ -169,6 +169,13 @@ def bare(policy: Policy) -> Policy:
     return policy.policy if isinstance(policy, ShieldedPolicy) else policy
 
 
+def distance(shield: Shield, state: Tensor, action: Tensor) -> Tensor:
+    """From the baseline's action, as a share of the range; 0 or 1 for discrete actions: [B]."""
+    actions, apart = shield.actions, (action - shield.backup.act(state)).abs()
+    apart = apart.clamp(max=1) if actions.finite else apart / (actions.high - actions.low)
+    return apart.nan_to_num(0).amax(-1)
+
+
 def dither(actions: Codec, action: Tensor, rng: Rng) -> Tensor:
     if actions.finite:
         swap = uniform((action.shape[0], 1), rng) < 5 * DITHER

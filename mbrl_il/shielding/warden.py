@@ -13,8 +13,9 @@ from mbrl_il.errors import InputError
 from mbrl_il.metrics import Row
 from mbrl_il.nn.rollouts import imagine
 from mbrl_il.randomness import Rng
+from mbrl_il.shielding.pid import Carrier
 from mbrl_il.shielding.planners import LimitedPlanner, ShieldedPlanner
-from mbrl_il.shielding.shield import ShieldedPolicy, bare, dither
+from mbrl_il.shielding.shield import DITHER, ShieldedPolicy, bare, distance, dither
 
 FIRST_STEPS = 50  # that the user's own controller takes
 _REFERENCE_EVERY = 5  # episodes
@@ -45,7 +46,7 @@ class Warden(Collector):
     def prepare(self, plan: Plan, model: Model, data: Dataset, rng: Rng) -> Exploration | None:
         self._episodes = len(data.starts()) if len(data) else 0
         if not isinstance(self.planner, ShieldedPlanner):
-            self._steering = (model, plan.policy) if len(data) else None
+            self._steering = (model, self.planner.quick()) if len(data) else None
             return self.collector.prepare(plan, self.planner.limited(model, data), data, rng)
         found = self.collector.prepare(replace(plan, policy=bare(plan.policy)), model, data, rng)
         if found and found.policy:
@@ -73,16 +74,19 @@ class Warden(Collector):
         if self.system.episode_step == 0:
             self._episodes, self._alone, self._shown = self._episodes + 1, True, []
             due = self.compares and self._episodes % _REFERENCE_EVERY == 0
-            self._reference = due and not planner.better
+            self._reference = due and not planner.better and self.system.steps >= FIRST_STEPS
+            alone = planner.copier.alone
+            self._player = alone.player() if isinstance(alone, Carrier) else alone.act
             controller.reset()
         if self.system.steps < FIRST_STEPS:
             self._shown.append(obs := self.system.problem.observations.encode(self.system.shown))
             action = dither(shield.actions, state.new_tensor(controller.act(obs))[None], self._rng)
         elif self._reference:
-            action = shield.backup.act(state)
+            action = self._player(state)
         else:
             action, handed_over = shield.forward(state, wish, self._rng)
-            self._hand_overs, self._alone = self._hand_overs + int(handed_over), False
+            self._hand_overs += int(handed_over)
+            self._alone = self._alone and bool(distance(shield, state, action) <= DITHER)
             return action, False
         self._wish = action.numpy(force=True)
         return action, True

@@ -64,8 +64,8 @@ def tuned_pi() -> tuple[float, float]:
 
 def harm(task: str, seed: int) -> dict[str, Any]:
     """A run that never has memory and ignores nothing is, step for step, one with both off."""
-    options = {"steps": (_SMALL | _LARGE)[task], "eval_episodes": 0, "track_regret": False}
-    rows = mbrl_il.train(_OWN.get(task, task), seed=seed, out=False, **options).metrics
+    env, steps = _OWN.get(task, task), (_SMALL | _LARGE)[task]
+    rows = mbrl_il.train(env, steps=steps, seed=seed, out=False, eval_episodes=0).metrics
     looking = sum(row.get("time/identify_seconds", 0) for row in rows)
     return {
         "memory": any(row.get("memory/actions") for row in rows),

@@ -109,7 +109,7 @@ def test_episodes_that_are_not_replayed_would_have_ended_the_same():
 
 def test_a_random_lake_is_evaluated_on_the_map_that_it_trained_on():
     run = mbrl_il.Run("FrozenLake-v1", kwargs={"map_name": None}, steps=50)
-    assert (run._scores.evaluator.copy().unwrapped.desc == run.env.unwrapped.desc).all()
+    assert (run._loop.scores.evaluator.copy().unwrapped.desc == run.env.unwrapped.desc).all()
 
 
 def test_the_best_round_is_returned_and_a_tie_goes_to_the_later():

@@ -153,8 +153,11 @@ class Dependence:
     @torch.no_grad()
     def model_errors(self, model: Model, view: View, rng: Rng) -> np.ndarray:
         """Of the mean of a run's model, which may have seen these rows: [targets, blocks]."""
-        rows, width = self.sample.of(view.states(self.rows)), self.problem.observations.width
-        misses = []
+        index, reach = self.sample.index, view.window.length if view.window else 0
+        near = np.unique((index[:, None] - np.arange(reach + 1)).clip(min=0))  # a log may be huge
+        states = view.states(self.rows[torch.from_numpy(near)])
+        rows = states[torch.from_numpy(near.searchsorted(index))]
+        width, misses = self.problem.observations.width, []
         for _ in range(2):  # the product of two independent draws is free of their noise
             step = model.sample(rows.obs, rows.action, rng)
             parts = rows.obs[:, :width], step.next_obs[:, :width], step.reward, 1 - step.continues

@@ -26,6 +26,7 @@ _QUERIES, _CHECKS, _LENGTH = 8000, 400, 32  # the last is of an imagined episode
 _UPDATES, _ROUGH = 2500, 0.2  # the share of the effort for a copy that will hardly act
 _POOR = 0.03
 _MOST_TABLE_STATES = 20_000
+_TELLING_ROWS = 200  # fewer say little of where the system will go
 _BOUNDLESS = 1e6
 _CLAMPED = 0.2  # of the early steps of a linear loop, whose integrator may be at a limit
 
@@ -364,7 +365,8 @@ def _imagined(
         # Some columns keep their real value, since it may lie exactly on a switch, as 0 often does.
         moved = normal(seen.shape, rng) * (uniform(seen.shape, rng) < 0.75)
         near = seen + spread * 10 ** (2 * uniform((count, 1), rng) - 1) * moved
-        starts = starts.where(bounded & (uniform((count, 1), rng) < 0.4), near)
+        anywhere = max(0.4, 1 - len(real) / _TELLING_ROWS)
+        starts = starts.where(bounded & (uniform((count, 1), rng) < anywhere), near)
         pace = moments(real.next_obs - real.obs)[1].maximum(0.05 * spread)
     moves = normal((length, *starts.shape), rng) + normal(starts.shape, rng)
     moves[0] = 0

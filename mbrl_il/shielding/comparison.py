@@ -21,6 +21,7 @@ _STARTS, _SPACING, _STEPS = 16, 100, 500  # a long episode gives a start every `
 _DOUBTERS = 0.2  # the share of the posterior's draws that may show no gain
 _TRIFLE = 0.005  # of the range of the returns: a gain that any model could get wrong
 _NEIGHBOURS, _LEEWAY = 1000, 0.15  # real steps; a share of their range
+_BLOCK = 10  # steps
 Act = Callable[[Tensor], Tensor]
 
 
@@ -79,9 +80,17 @@ def imagined_gain(
         return Estimate(mean)
     low_end = mean - _t(len(starts) - 1) * float(each.std()) / math.sqrt(len(starts))
     trifle = _TRIFLE * steps * float(max(most - least, most.abs() * ends, least.abs() * ends))
+    trifle += steps * _reward_bias(model, rows[-_SPACING:], rng)
     if low_end > trifle:
         low_end = min(float(gains(in_posterior).mean(1).quantile(_DOUBTERS)), low_end)
     return Estimate(mean, low_end - trifle)
+
+
+def _reward_bias(model: Model, rows: Transitions, rng: Rng) -> float:
+    """How far the model's reward is off for some steps in a row. Noise mostly averages out."""
+    found = model.predict(rows.obs, rows.action, rng.clone_state())
+    errors = (found.prob * found.reward).sum(-1) - rows.reward
+    return float(torch.stack([block.mean() for block in errors.split(_BLOCK)]).abs().mean())
 
 
 def real_gain(rows: Transitions, shield: Shield) -> Estimate:

@@ -143,7 +143,7 @@ class ShieldedPlanner(LimitedPlanner):
         self, posterior: Posterior | None, shielded: ShieldedModel, data: Dataset, rng: Rng
     ) -> None:
         shield, policy, alone = self.shield, self.quick(), self.copier.alone
-        gains = [real_gain(data.all(), shield)]
+        gains = [real := real_gain(data.all(), shield)]
 
         def act(state: Tensor) -> Tensor:
             return shielded.send(state, policy.act(state))[0]
@@ -152,10 +152,12 @@ class ShieldedPlanner(LimitedPlanner):
             rows = data.all()[-_POOL:]
             gains.insert(0, imagined_gain(posterior, shielded.model, act, alone, rows, rng))
         gain = max(gains, key=lambda each: each.low)
+        # An imagined gain must outlast a round on the system, which shows what was exploited.
+        beaten = real.low > 0 or min(gain.low, self.found.get("baseline/gain_low", 0)) > 0
         assert shield.reach is not None
         found = {"gain": gain.mean, "gain_low": gain.low, "copy_error": self.copier.error}
         found["reach"] = float(shield.reach.mean())
         self.found = {f"baseline/{name}": x for name, x in found.items() if math.isfinite(x)}
-        self.found["baseline/beaten"] = gain.low > 0
+        self.found["baseline/beaten"] = beaten
         if shield.look_ahead:
             self.found["limits/look_ahead"] = shield.look_ahead.steps

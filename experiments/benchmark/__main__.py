@@ -14,14 +14,13 @@ from experiments.benchmark.race import SUITES
 from experiments.benchmark.summary import KEPT, OURS, plot, read_results, table
 from experiments.stored import stored
 
-FIRST_SEED = 1000
-
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", nargs="?", choices=SUITES, default="control")
     parser.add_argument("--only", nargs="+", default=[], help="these tasks or methods")
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--slow-seeds", type=int, help="for the peers other than PPO")
     parser.add_argument("--peer-seconds", type=float, default=math.inf, help="stop a peer here")
     parser.add_argument("--workers", type=int, default=1)
@@ -33,7 +32,7 @@ def main(arguments: list[str] | None = None) -> None:
         for method in _chosen(entrants(args.suite, task), args.only):
             seeds = args.seeds if method in (OURS, KEPT, "PPO") else args.slow_seeds or args.seeds
             seconds = math.inf if method in (OURS, KEPT) else args.peer_seconds
-            jobs += [(task, method, FIRST_SEED + seed, seconds) for seed in range(seeds)]
+            jobs += [(task, method, args.first_seed + seed, seconds) for seed in range(seeds)]
     # A fresh process a run, with every method's imports paid for before its clock starts.
     context = multiprocessing.get_context("forkserver")
     preloaded = ["experiments.benchmark.methods", "mbrl_il.runs.run", "torch._dynamo"]

@@ -1,7 +1,7 @@
 """Whether the past predicts what the present does not, and how much of it is needed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
@@ -50,20 +50,14 @@ class Regressed(Evidence):
     by far, or also the run's own model on the rows that it was trained on.
 
     Args:
-        ignored: Columns whose prediction does not matter.
         model_errors: Gives `Dependence.model_errors` of that model.
     """
 
     def __init__(
-        self,
-        dependence: Dependence,
-        ignored: Collection[int],
-        model_errors: Callable[[], np.ndarray],
-        rng: Rng,
+        self, dependence: Dependence, model_errors: Callable[[], np.ndarray], rng: Rng
     ) -> None:
         self.dependence, self._model_errors = dependence, cache(model_errors)
-        columns = dependence.columns[: dependence.predicted]
-        self.targets = [target for target, column in enumerate(columns) if column not in ignored]
+        self.targets = range(dependence.predicted)
         self._network_errors = cache(partial(dependence.network_errors, rng=rng))
 
     def lacks(self, lags: Lags, floor: float = NOTABLE) -> bool:

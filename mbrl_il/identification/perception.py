@@ -91,8 +91,10 @@ class Perception:
         else:
             dependence = Dependence(rows, problem)
             ignored = self._ignored(dependence) if self.gates else {}
+            if ignored:  # they would spoil the fits to the present, and the past would seem to help
+                dependence = Dependence(View(problem, ignored).states(rows), problem)
             errors = partial(dependence.model_errors, model, view, rng)
-            evidence = Regressed(dependence, ignored, errors, rng)
+            evidence = Regressed(dependence, errors, rng)
         held, wanted = _lags(view.window), Lags(*found.wanted)
         # Less is asked of memory to stay than to come, or a borderline case would flicker.
         found.markov = not (evidence.hints() if any(wanted) else evidence.lacks(Lags()))

@@ -11,6 +11,9 @@ from mbrl_il.problem import Problem
 from mbrl_il.rules import apply_rules
 
 _PROBED_ROWS = 64
+_SMALL = 0.005  # a share of a target's variance
+
+Link = tuple[int, int]  # if the first column matters, so does the second
 
 
 def relevant(dependence: Dependence, known: Collection[int]) -> tuple[set[int], set[int]]:
@@ -21,22 +24,26 @@ def relevant(dependence: Dependence, known: Collection[int]) -> tuple[set[int], 
     limit on it has been met, and a price matters although nothing predicts it.
     """
     columns, start = set(dependence.columns), {OUTCOME, *known}
-    sure: list[set[int]] = []
-    likely: list[set[int]] = []
+    sure: list[Link] = []
+    likely: list[Link] = []
     for lags in (Lags(), dependence.deepest):  # the past is slow to search, and seldom needed
         if columns <= _reached(start, likely):
             break
         for target, column in enumerate(dependence.columns):
             first, second = _sources(dependence.finding(target, lags))
-            sure += [{column, source} for source in first & second]
-            # A wrong guess that a channel helps costs far less than one that it does not.
-            likely += [{column, source} for source in first | second]
+            for source in first | second:
+                both_ways = [(source, column), (column, source)]
+                agreed = source in first and source in second
+                sure += both_ways * agreed
+                # One half is enough to keep a channel. But any slow one can stand in for a little
+                # of another's misfit, so a small help counts only for the channel that gets it.
+                worth = first.get(source) or second[source]
+                likely += both_ways if agreed or worth > _SMALL else both_ways[:1]
     unlinked = columns - _reached(start, likely)
     for target, column in enumerate(dependence.columns):
         for found in dependence.companions(target) if column in unlinked else ():
-            first, second = (sources - unlinked for sources in _sources(found))
-            if first and second:
-                likely.append({column, OUTCOME})
+            if all(sources.keys() - unlinked for sources in _sources(found)):
+                likely.append((OUTCOME, column))
     return _reached(start, sure) - {OUTCOME}, _reached(start, likely) - {OUTCOME}
 
 
@@ -60,13 +67,13 @@ def untestable(rows: Transitions, problem: Problem) -> set[int]:
     return columns
 
 
-def _sources(found: Finding) -> list[set[int]]:
-    """The columns that each half leans on. An action counts as an outcome: both always matter."""
-    return [set(worth) for worth in found.worth(lambda v: OUTCOME if v.acts else v.column)]
+def _sources(found: Finding) -> list[dict[int, float]]:
+    """The worth of each column in each half. An action counts as an outcome: both always matter."""
+    return found.worth(lambda variable: OUTCOME if variable.acts else variable.column)
 
 
-def _reached(start: set[int], links: list[set[int]]) -> set[int]:
+def _reached(start: set[int], links: list[Link]) -> set[int]:
     reached = set(start)
-    while new := set().union(*(link for link in links if link & reached)) - reached:
+    while new := {second for first, second in links if first in reached} - reached:
         reached |= new
     return reached

@@ -23,9 +23,11 @@ _SENTENCES = {
     "planner": "The planner is holding this run back.",
     "exploration": "Exploration is holding this run back.",
     "none": "Nothing is clearly holding this run back.",
+    "unclear": "No fault was found, but that does not show that the policy is good.",
     "unknown": "This run has no tracked round, so there is no diagnosis.",
 }
 _ADVICE = {
+    "unclear": "These signs can be low after too few steps too. Judge the policy by its return.",
     "model": "It misses what its own data shows. Try a larger one, more updates or another loss.",
     "planner": "Better actions exist in what was learned. Give it more iterations, or try another.",
     "exploration": "The data does not yet show what a better policy needs. Take more real steps, "
@@ -118,6 +120,7 @@ def diagnose(rows: list[Row]) -> Diagnosis:
         )
     recent = [row["bottleneck"] for row in tracked[: -_RECENT - 1 : -1]]
     culprit, votes = Counter(recent).most_common(1)[0]  # a tie goes to the latest
+    culprit = "unclear" if culprit == "none" else culprit  # only exact regret can clear a run
     return Diagnosis(
         culprit, f"This is an estimate, from {votes} of the last {len(recent)} rounds."
     )

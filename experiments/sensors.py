@@ -17,7 +17,7 @@ from envs.rigs import Carriage, Tanks
 from envs.sensors import LoadedPlant
 from experiments.stored import stored
 
-_FIRST_SEED, _STARTS, _SETTLED = 1000, 100, 10  # the last is an episode's final steps
+_STARTS, _SETTLED = 100, 10  # the last is an episode's final steps
 _LOAD_STEPS = 3000
 _OWN = {"Tanks": Tanks, "Carriage": Carriage}
 # Fully observed tasks, with their steps. The large ones get a tenth of the seeds.
@@ -42,7 +42,8 @@ def settle(predict: Callable, first_seed: int) -> tuple[float, float]:
 
 
 def load(memory: str | int, seed: int) -> tuple[float, float]:
-    agent = mbrl_il.train(LoadedPlant, steps=_LOAD_STEPS, memory=memory, seed=seed, out=False)
+    options = {"memory": memory, "seed": seed, "track_regret": False}
+    agent = mbrl_il.train(LoadedPlant, steps=_LOAD_STEPS, out=False, progress=None, **options)
     return settle(agent.predict, 1000 * seed)
 
 
@@ -79,9 +80,11 @@ def main() -> None:
     parser.add_argument("study", choices=["load", "harm"])
     parser.add_argument("--only", nargs="+", default=[*_SMALL, *_LARGE])
     parser.add_argument("--seeds", type=int, help="10 for load, and 20 for harm")
+    parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--out", type=Path, default=Path("results/sensors"))
     args = parser.parse_args()
-    seeds = range(_FIRST_SEED, _FIRST_SEED + (args.seeds or (10 if args.study == "load" else 20)))
+    count = args.seeds or (10 if args.study == "load" else 20)
+    seeds = range(args.first_seed, args.first_seed + count)
     if args.study == "load":
         for memory in ("auto", 0):
             returns, errors = np.array([stored(args.out, load, memory, s) for s in seeds]).T

@@ -159,6 +159,7 @@ def test_a_ray_cluster_from_a_node_and_from_a_laptop(tmp_path):
     variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     variables["MARKS"] = variables["HOME"] = str(tmp_path)
     variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray takes 127.0.0.1 as its address
+    variables["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # its handlers can crash the child that Ray forks
     command = [*ISOLATED, "sh", "-c", script, sys.executable, json.dumps(SHARED)]
     subprocess.run(command, cwd=work, env=os.environ | variables, check=True, timeout=300)
 

@@ -39,6 +39,7 @@ _CALIBRATION_ROWS = 1000
 _TOLERATED = 3.0  # times the disagreement that real steps reach
 _DISAGREEMENT_HAZARD = 0.05
 _ASKED_EVERY = 4  # steps, since asking every member costs as much as that many steps
+_DIVERGED = 10.0  # times the largest return that the rewards allow
 _POOR = 0.05  # a quantile
 _RANGE_HAZARD = 1.0
 _MOST_RANGED_COLUMNS = 6  # with more, nearly every new state is beyond the range in one of them
@@ -174,8 +175,11 @@ class GradientPlanner(Planner):
     def _prepare(self, model: Model, data: Dataset, rng: Rng) -> "RoundContext":
         real, gamma = data.pool(POOL, rng), self.problem.gamma
         self.inputs.fit(real.obs)
+        largest = real.reward.abs().max() / (1 - gamma)
         if data.edition(len(data)):  # V may have learned from a row that is now set aside
-            self.critic.forget_beyond(2 * real.reward.abs().max() / (1 - gamma))
+            self.critic.forget_beyond(2 * largest)
+        elif largest > 0 and not self.problem.reward:  # a rule may pay more than was ever seen
+            self.critic.forget_beyond(_DIVERGED * largest)
         if self.short_sighted:
             gamma = min(gamma, 1 - 1 / max(_FIRST_HORIZON, len(data) / _STEPS_PER_HORIZON))
         penalty = UncertaintyPenalty(model, real, self.critic.value, gamma, self.range_penalty)

@@ -57,5 +57,6 @@ from .systems.spaces_only import SpacesOnly as SpacesOnly
 from .systems.system import System as System
 from .tabular import FiniteMDP as FiniteMDP
 from .trainer import Trainer as Trainer
+from .verdict import Verdict as Verdict
 
 __version__: str

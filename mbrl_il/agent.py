@@ -21,6 +21,7 @@ from mbrl_il.outliers import Screen
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, derive_rng
 from mbrl_il.shielding.pid import Carrier
+from mbrl_il.verdict import Verdict
 from mbrl_il.view import View
 
 _LOOP = """
@@ -73,6 +74,11 @@ class Agent:
         tested = last_test(self.metrics, self.round) or {}
         low, high = tested.get("return_low"), tested.get("return_high")
         return None if low is None or high is None else (low, high)
+
+    @property
+    def verdict(self) -> Verdict:
+        """What holds the run back, with the evidence and the next thing to try."""
+        return Verdict.of(self.metrics)
 
     @property
     def set_aside(self) -> dict[int, str]:

@@ -16,10 +16,11 @@ def test_the_table_counts_misses_and_takes_a_seeds_longest_run(tmp_path):
     }
     for name, (solved, steps, seconds) in runs.items():
         run = {"solved": solved, "curve": [[steps, seconds, -150]], "megabytes": 300}
+        run |= {"resets": steps // 100} if "mbrl-il" in name else {}
         (tmp_path / f"race-Pendulum-v1-{name}.json").write_text(json.dumps(run))
     assert table(read_results(tmp_path, ["Pendulum-v1", "Acrobot-v1"])).splitlines()[2:] == [
-        "| Pendulum-v1, -200 | mbrl-il | 2/3 | 300 | 2.0 | 1.0 | -150 | 300 |",
-        "|  | SAC | 0/1 | > 900 | > 10.0 | > 5.0 | -150 | 300 |",
+        "| Pendulum-v1, -200 | mbrl-il | 2/3 | 300 | 3 | 2.0 | 1.0 | -150 | 300 |",
+        "|  | SAC | 0/1 | > 900 |  | > 10.0 | > 5.0 | -150 | 300 |",
     ]
 
 

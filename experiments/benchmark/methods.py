@@ -24,6 +24,7 @@ from experiments.benchmark.summary import KEPT, OURS
 _WIDE = {"net_arch": [256, 256]}
 _SB3 = {"PPO": PPO, "DQN": DQN, "SAC": SAC, "CrossQ": CrossQ, "RecurrentPPO": RecurrentPPO}
 _FRAMES = 4
+_UNWATCHED: dict[str, Any] = {"eval_episodes": 0, "out": False}
 _NARROW_CROSSQ = {"policy_kwargs": {"net_arch": {"pi": [256, 256], "qf": [256, 256]}}}
 # fmt: off
 _SETTINGS: dict[tuple[str, str], dict[str, Any]] = {
@@ -87,43 +88,44 @@ def race(task: str, method: str, seed: int, seconds: float) -> dict[str, Any]:
     if method == OURS:
         noted = run_ours(contest, seed)
     elif method == KEPT:
-        run_to_the_end(contest, seed)
+        noted = run_to_the_end(contest, seed)
     elif method == "MBPO":
         run_mbpo(contest, seed)
     else:
-        run_sb3(method, contest, seed)
+        noted = run_sb3(method, contest, seed)
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return {"solved": contest.solved, "curve": contest.curve, "megabytes": megabytes} | noted
 
 
 def entrants(suite: str, task: str) -> list[str]:
     peers = [method for method, name in _SETTINGS if name == task]
-    if suite != "control":
+    if suite not in ("control", "plants"):
         return [OURS, *peers]
     return [OURS, KEPT, *peers, *(["MBPO"] if "SAC" in peers and find_spec("mbrl") else [])]
 
 
 def run_ours(race: Race, seed: int) -> dict[str, Any]:
-    """Returns what it found of memory and useless channels, and the time that looking took."""
-    env = race.make if race.task.rig else race.name
-    run = mbrl_il.Run(env, steps=race.task.budget, seed=seed, eval_episodes=0, out=False)
+    """Returns its resets, what it found of memory and channels, and the time that looking took."""
+    run = mbrl_il.Run(race.source, steps=race.task.budget, seed=seed, **_UNWATCHED)
     for _, row in run:
         if race.over(row["real_steps"], run.agent.predict):
             break
     return {
+        "resets": row["resets"],
         "had_memory": any(row.get("memory/actions") for row in run.rows),
         "finding": row.get("memory/finding"),
         "identify_seconds": sum(row.get("time/identify_seconds", 0) for row in run.rows),
     }
 
 
-def run_to_the_end(race: Race, seed: int) -> None:
+def run_to_the_end(race: Race, seed: int) -> dict[str, Any]:
     """Whether a task stays solved: only the agent that `train` returns is evaluated."""
-    agent = mbrl_il.train(race.name, steps=race.task.budget, seed=seed, eval_episodes=0)
+    agent = mbrl_il.train(race.source, steps=race.task.budget, seed=seed, **_UNWATCHED)
     race.over(race.task.budget, agent.predict)
+    return {"resets": agent.metrics[-1]["resets"]}
 
 
-def run_sb3(method: str, race: Race, seed: int) -> None:
+def run_sb3(method: str, race: Race, seed: int) -> dict[str, Any]:
     settings = dict(_SETTINGS[method, race.name])
     total = settings.pop("total", 1_000_000)  # what the schedules span
     env: VecEnv = make_vec_env(race.make, settings.pop("n_envs", 1), seed)
@@ -133,6 +135,7 @@ def run_sb3(method: str, race: Race, seed: int) -> None:
     algorithm = _SB3[method](policy, env, seed=seed, device="cpu", **settings)
     algorithm.set_logger(Logger(None, []))
     algorithm.learn(total, callback=_Referee(race))
+    return {"resets": sum(len(ends) + 1 for ends in env.get_attr("episode_lengths"))}
 
 
 class _Referee(BaseCallback):

@@ -8,14 +8,16 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from envs.sensors import imperfect
+from experiments.benchmark import plants
 
 FIRST_RESET_SEED = 10_000
 EPISODES = 20
 FRESH_STARTS = 100
 
-Predict = Callable[[np.ndarray, Any, np.ndarray], tuple[Any, Any]]  # as SB3's recurrent policies
+Predict = Callable[[Any, Any, np.ndarray], tuple[Any, Any]]  # as SB3's recurrent policies
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Task:
     every: int = 0  # real steps between evaluations, at least
     confirmed: bool = False  # whether the mark must hold on fresh starts too
     rig: dict[str, Any] | None = None  # options of `imperfect`, if the name is not an env's
+    make: Callable[[], gym.Env] | None = None  # or else a function that makes the env
+    score: str | None = None  # a key of an episode's last `info`, to count in its return's place
 
 
 def _rig(mark: float, target: int, **rig: Any) -> Task:
@@ -59,6 +63,12 @@ SUITES = {
         "Ant-v5": Task(2000, 20_000, 20_000, 2000),
         "InvertedDoublePendulum-v5": Task(9100, 5000, 5000, 250),
         "Reacher-v5": Task(-3.75, 5000, 5000, 250),
+    },
+    # The first two marks are the returns of classical controllers, which `plants` measures.
+    "plants": {
+        "inventory": Task(375, 3000, 3000, 500, make=plants.inventory),
+        "motor": Task(-2.7, 5000, 5000, 500, make=plants.motor),
+        "reach": Task(0.95, 1000, 1000, 100, make=plants.reach, score="is_success"),
     },
     "sensors": {
         "angle-only": _rig(-200, 800, columns=[0, 1]),
@@ -104,7 +114,14 @@ class Race:
         self._idle = time.process_time()
 
     def make(self) -> gym.Env:
+        if self.task.make:
+            return self.wrap(self.task.make())
         return self.wrap(imperfect(**self.task.rig) if self.task.rig else gym.make(self.name))
+
+    @property
+    def source(self) -> Any:
+        """The env, as `train` takes it."""
+        return self.make if self.task.rig or self.task.make else self.name
 
     @property
     def seconds(self) -> float:
@@ -131,11 +148,14 @@ class Race:
         return float(np.mean([self._mean_return(predict, seeds) for seeds in groups.tolist()]))
 
     def _mean_return(self, predict: Predict, seeds: Iterable[int]) -> float:
-        obs = np.array([env.reset(seed=s)[0] for env, s in zip(self.envs, seeds, strict=True)])
+        space, score = self.envs[0].observation_space, self.task.score
+        obs = [env.reset(seed=s)[0] for env, s in zip(self.envs, seeds, strict=True)]
         state, live, total = None, np.ones(EPISODES, bool), 0.0
         while live.any():
-            actions, state = predict(obs, state, np.full(EPISODES, state is None))
+            batch = concatenate(space, obs, create_empty_array(space, EPISODES))
+            actions, state = predict(batch, state, np.full(EPISODES, state is None))
             for i in np.flatnonzero(live):
-                obs[i], reward, terminated, truncated, _ = self.envs[i].step(actions[i])
-                total, live[i] = total + float(reward), not (terminated or truncated)
+                obs[i], reward, terminated, truncated, info = self.envs[i].step(actions[i])
+                live[i] = not (terminated or truncated)
+                total += float(info[score]) * (not live[i]) if score else float(reward)
         return total / EPISODES

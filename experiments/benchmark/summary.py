@@ -34,8 +34,9 @@ def read_results(folder: Path, tasks: Iterable[str]) -> Results:
 def table(results: Results) -> str:
     """Medians, misses included. Where the median run missed, `>` marks where it was stopped."""
     lines = [
-        "| Task, mark | Method | Solved | Real steps | Seconds | × our time | Best return | MB |",
-        "|---|---|---|---|---|---|---|---|",
+        "| Task, mark | Method | Solved | Real steps | Resets | Seconds | × our time "
+        "| Best return | MB |",
+        "|---|---|---|---|---|---|---|---|---|",
     ]
     for task, methods in results.items():
         label = f"{task}, {TASKS[task].mark:g}"
@@ -48,7 +49,9 @@ def table(results: Results) -> str:
             )
             if method == KEPT:
                 method, above, ratio = f"{OURS}, run to the end", "", ""
-            cells = [label, method, solved, f"{above}{steps:,.0f}", f"{above}{seconds:.1f}", ratio]
+            resets = [run["resets"] for run in runs if "resets" in run]
+            cells = [label, method, solved, f"{above}{steps:,.0f}"]
+            cells += [f"{median(resets):,.0f}" if resets else "", f"{above}{seconds:.1f}", ratio]
             cells += [f"{best:,.4g}", f"{max(run['megabytes'] for run in runs):.0f}"]
             lines.append(f"| {' | '.join(cells)} |")
             label = ""

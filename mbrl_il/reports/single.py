@@ -127,6 +127,7 @@ def _summary(run: Record) -> Html:
     last = run.rows[-1] if run.rows else {}
     facts = {
         "Real steps": last.get("real_steps"),
+        **({"Resets": last["resets"]} if "resets" in last else {}),
         "Evaluation steps": last.get("eval_steps"),
         **({"Wild rows set aside": last["set_aside"]} if "set_aside" in last else {}),
         "Rounds": len(run.rows),

@@ -117,6 +117,7 @@ class Loop:
                 self.data.append(rows[start:end])
             self.describer.train_seconds = progress["train_seconds"]
             self._wandb.id, scores.evaluator.last = progress["wandb_id"], progress["eval_last"]
+            self.system.idle_resets = progress.get("idle_resets", 0)
             scores.evaluator.earlier_steps = progress["eval_steps"]
             scores.best = replace(best or self.latest_agent(), data=self.data, metrics=self.rows)
         self.rows += folder.mend_log(self.data.rounds, progress["rows"] if progress else [])
@@ -145,6 +146,7 @@ class Loop:
         for round in self._learned_rounds(steps):
             round.seconds["collect"] -= scores.seconds - eval_seconds
             row = self.describer.row(round, self.data, self.parts.trackers, scores.evaluator.steps)
+            row["resets"] = self.describer.resets(self.data) + self.system.idle_resets
             if warden := self.parts.warden:
                 row |= warden.row(round.batch, logged=len(self.data) <= history.logged)
             agent, certified = self._perceive(round, row), bool(row.get("certificate/met"))
@@ -240,6 +242,7 @@ class Loop:
                 "rows": self.scores.rows,
                 "train_seconds": self.describer.train_seconds,
                 "eval_steps": self.scores.evaluator.steps,
+                "idle_resets": self.system.idle_resets,
                 "eval_last": self.scores.evaluator.last,
                 "wandb_id": self._wandb.id,
                 "perception": self._perception.as_json(),

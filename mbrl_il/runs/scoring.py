@@ -59,6 +59,14 @@ class RowMaker:
         times = {f"time/{stage}_seconds": spent for stage, spent in seconds.items()}
         return json_safe(row | round.metrics | times)
 
+    def resets(self, data: Dataset) -> int:
+        """The real episodes that have begun in `data`."""
+        rows = data.all()[self.history.logged :]
+        begun = rows.step == 0
+        if self.history.told:  # a log need not number its steps
+            begun |= (rows.step < 0) & ~rows.follows()
+        return int(begun.sum())
+
     def add_time(self, row: Row, stage: str, seconds: float) -> None:
         """Of a stage of training that follows the round."""
         self.train_seconds += seconds

@@ -69,6 +69,7 @@ class System:
             `substitute`. By default any legal action is sent.
         keeps: Whether steps become rows. Without that, only `shown` is kept up, which is faster.
         recorder: Receives rows in the layout of `Transitions.to_matrix` as soon as they exist.
+        idle_resets: Those after which the state was set, so that no row shows them.
         guard: If set, it chooses what is sent in place of each action.
         before_reset: Is called with each reset's seed, while no episode is open.
     """
@@ -88,6 +89,7 @@ class System:
         self.episode_limit = limit or episode_limit(env)
         self.steps, self.episode_step, self._caller = 0, 0, caller(env)
         self.obs: Tensor | None = None
+        self.idle_resets = 0
         self.shown: Any = None
         self.recorder = recorder
         self.guard: Guard | None = None
@@ -119,6 +121,7 @@ class System:
         return self._begin(obs, step)
 
     def _begin(self, obs: Any, step: int) -> Tensor:
+        self.idle_resets += self.obs is not None and self.episode_step == 0
         self.obs = self.view.begin(self._observe(obs, step))
         return self.obs
 

@@ -27,6 +27,7 @@ from .core import Step as Step
 from .data import Dataset as Dataset
 from .data import Transitions as Transitions
 from .errors import MbrlError as MbrlError
+from .gain import Gain as Gain
 from .learners.counts import CountLearner as CountLearner
 from .learners.leader import FollowTheLeader as FollowTheLeader
 from .learners.leader import Oracle as Oracle

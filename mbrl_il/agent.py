@@ -13,6 +13,7 @@ from mbrl_il.core import Model, Plan, Policy, Value
 from mbrl_il.data import Dataset
 from mbrl_il.errors import InputError
 from mbrl_il.exporting import Program, export, is_onnx
+from mbrl_il.gain import Gain
 from mbrl_il.masking.policy import MaskedPolicy
 from mbrl_il.masking.rounds import wishing
 from mbrl_il.masks import encode_mask, example_masks, first_legal, offers_choice
@@ -50,6 +51,7 @@ class Agent:
     metrics: list[Row] = field(default_factory=list)
     folder: Path | None = None
     view: View = None  # type: ignore[assignment]  # by default, the plain observations
+    gain: Gain | None = None  # over the baseline, or else the controller that wrote the logs
 
     def __post_init__(self) -> None:
         self.view = self.view or View(self.problem)

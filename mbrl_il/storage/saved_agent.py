@@ -15,6 +15,7 @@ from mbrl_il.config.text import import_components, read_config
 from mbrl_il.core import Policy
 from mbrl_il.defaults import short_name
 from mbrl_il.errors import InputError, StorageError
+from mbrl_il.gain import Gain
 from mbrl_il.masking.rounds import wishing
 from mbrl_il.metrics import read_rows, steps_in
 from mbrl_il.policies import TablePolicy
@@ -33,6 +34,7 @@ def pack_agent(agent: Agent) -> tuple[bytes, set[str]]:
     """The file of the agent without its data, and the types that could not be saved."""
     capture = Capture()
     manifest = {"round": agent.round, "score": agent.score, "view": agent.view.as_json()}
+    manifest |= agent.gain.row() if agent.gain else {}
     for part in ("problem", "policy", "value", "model"):
         manifest[part] = capture.encode(getattr(agent, part), part)
         if part == "problem":
@@ -94,7 +96,8 @@ def read_agent(path: Path, device: str) -> Agent:
         raise InputError(f"The policy in {path} cannot be loaded. {lacking[0].why}")
     policy = table if lacking else policy
     view = View.from_json(problem, manifest.get("view"))
-    return Agent(problem, policy, value, model, manifest["round"], manifest["score"], view=view)
+    parts = problem, policy, value, model, manifest["round"], manifest["score"]
+    return Agent(*parts, view=view, gain=Gain.of(manifest))
 
 
 @contextmanager

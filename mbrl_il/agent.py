@@ -118,7 +118,7 @@ class Agent:
     ) -> tuple[Tensor, Any]:
         """`predict` on rows, unchecked: the actions, and what the next step needs. See `View`."""
         view, actions = self.view, self.problem.actions
-        if isinstance(self.policy, Carrier):  # a baseline with its own memory, not the window
+        if isinstance(self.policy, Carrier):  # it has its own memory, not the window
             chosen, carried = self.policy.step(obs, carried)
             return chosen if mask is None else first_legal(chosen, mask, actions), carried
         state = view.recall(obs, carried)
@@ -172,7 +172,8 @@ class Agent:
         return torch.from_numpy(flags).to(self.problem.device).expand(count, -1)
 
     def _carried(self, state: Any, episode_start: Any, count: int) -> np.ndarray:
-        if state is None and episode_start is None and self.view.window:
+        remembers = self.view.window or isinstance(self.policy, Carrier)
+        if state is None and episode_start is None and remembers:
             raise InputError(
                 "This agent acts on the last few steps, so `predict` needs the state that it "
                 f"returned last time, or `episode_start`. Write the loop like this:\n{_LOOP}"

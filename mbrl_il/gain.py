@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from mbrl_il.intervals import Estimate
+from mbrl_il.intervals import MIN_SAMPLES, Estimate, student_t
 from mbrl_il.metrics import Row, json_safe
+
+Sample = tuple[float, float, int]  # of returns: their mean, deviation and number
 
 
 @dataclass(frozen=True)
@@ -31,3 +33,15 @@ class Gain(Estimate):
             return None
         given = {key.removeprefix("gain/"): x for key, x in row.items() if key.startswith("gain/")}
         return Gain(**{name: number for name, number in given.items() if number is not None})
+
+    @staticmethod
+    def between(new: Sample, old: Sample, steps: int) -> "Gain":
+        """From real episodes of each, by Welch's method."""
+        mean, fewest = float(new[0] - old[0]), min(new[2], old[2])
+        if fewest < 2 or (fewest < MIN_SAMPLES and not (new[1] and old[1])):
+            return Gain(mean, steps=steps)  # a few equal returns say nothing of their spread
+        variances = [(deviation**2 / count, count) for _, deviation, count in (new, old)]
+        total = sum(each for each, _ in variances) + 1e-30
+        freedom = total**2 / (sum(each**2 / (count - 1) for each, count in variances) + 1e-60)
+        margin = student_t(max(freedom, 1)) * math.sqrt(total)
+        return Gain(mean, mean - margin, mean + margin, steps)

@@ -95,10 +95,15 @@ def jackknife_margin(replicates: np.ndarray, removed: float, noise: ArrayLike) -
         removed: The share of its weight that the block lost.
         noise: A further standard error, which the replicates do not show.
     """
-    from scipy.special import stdtrit  # slow to load, and only ranking needs it
-
     blocks = replicates.shape[-1]
     if blocks < 2:
         return np.full(replicates.shape[:-1], math.inf)
     error = math.sqrt(blocks) * replicates.std(-1, ddof=1) / removed
-    return stdtrit(blocks - 1, 0.975) * np.hypot(error, noise)
+    return student_t(blocks - 1) * np.hypot(error, noise)
+
+
+def student_t(freedom: float) -> float:
+    """The standard errors from a mean to either end of its 95% interval."""
+    from scipy.special import stdtrit  # slow to load
+
+    return float(stdtrit(freedom, 0.975))

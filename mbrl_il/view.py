@@ -84,6 +84,12 @@ class View:
         return torch.where(self._hidden, self._held, obs) if self.ignored else obs
 
 
+def plain_rows(problem: Problem, rows: Transitions) -> Transitions:
+    """`rows` of the states of `problem`, with only the observation of each."""
+    width = problem.plain.observations.width
+    return replace(rows, obs=rows.obs[:, :width], next_obs=rows.next_obs[:, :width])
+
+
 class Viewed(Dataset):
     """The rounds of a dataset of plain rows, as states."""
 

@@ -77,6 +77,9 @@ class Settings:
         None, "JSON", "not to cross, as in '{obs_1: [null, 335]}', or a function of (s, a, s')"
     )
     logs: Any = _option(None, "FILE", "logged transitions to learn from before any real step")
+    cautious: bool = _option(
+        True, "", "from logs alone, leave their controller only as far as they support"
+    )
     log_columns: dict | None = _option(None, "JSON", "maps our column names to those of the logs")
     encoding: str | None = _option(None, "NAME", "of a text log, such as cp1252 (default: UTF-8)")
     decimal: str | None = _option(None, "MARK", "the decimal mark of a text log: . or ,")

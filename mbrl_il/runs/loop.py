@@ -25,6 +25,7 @@ from mbrl_il.randomness import derive_rng
 from mbrl_il.reports import report
 from mbrl_il.reports.wandb_logger import WandbLogger
 from mbrl_il.runs.evaluation import Evaluator
+from mbrl_il.runs.gains import Gains
 from mbrl_il.runs.history import History
 from mbrl_il.runs.parts import Parts, UnfitError
 from mbrl_il.runs.safeguards import Safeguards
@@ -142,19 +143,20 @@ class Loop:
         settings, scores, history = self.settings, self.scores, self.describer.history
         self._wandb.open(as_config(settings), self.folder.path if self.folder else None, self.rows)
         self.describer.train_seconds += self.parts.start_ahead()
-        eval_seconds = scores.seconds
+        eval_seconds, gains = scores.seconds, Gains(self.parts, history, steps, scores.episodes)
         for round in self._learned_rounds(steps):
             round.seconds["collect"] -= scores.seconds - eval_seconds
             row = self.describer.row(round, self.data, self.parts.trackers, scores.evaluator.steps)
             row["resets"] = self.describer.resets(self.data) + self.system.idle_resets
             if warden := self.parts.warden:
                 row |= warden.row(round.batch, logged=len(self.data) <= history.logged)
-            agent, certified = self._perceive(round, row), bool(row.get("certificate/met"))
+            agent, certified = self._perceive(round, row, gains), bool(row.get("certificate/met"))
             if isinstance(self.parts.planner, ShieldedPlanner):  # a new window has a new one
                 row |= self.parts.planner.found
             spent = len(self.data) >= history.logged and row["real_steps"] >= steps
             last = certified or spent
             due = scores.episodes != 0 and (last or round.index % settings.eval_every == 0)
+            agent = gains.offer(agent, self.parts, row, last=last)
             scores.add(round, row, agent, evaluate=due, baseline=self._baseline())
             if last or scores.evaluator.copy or self.system.obs is None:
                 scores.evaluate()
@@ -162,6 +164,9 @@ class Loop:
                 scores.best = agent  # the certificate is about this policy alone
             if last and due:
                 scores.test(row, settings.seed)
+            gains.settle(scores.best, self.parts, row, last=last)
+            if seconds := gains.take_seconds():
+                self.describer.add_time(row, "gain", seconds)
             self._save(round, row)
             for finished, its_row in scores.release():
                 self._log(its_row)
@@ -190,7 +195,7 @@ class Loop:
                 round_steps=self.round_steps,
                 seed=history.seed(settings.seed),
                 backlog=history.backlog(
-                    len(self.data), self.round_steps, self.parts.learner.one_shot
+                    len(self.data), self.round_steps, self.parts.learner.one_shot, not steps
                 ),
                 masks=self.parts.masks,
             ):
@@ -198,14 +203,14 @@ class Loop:
                 if view is not self.parts.view:
                     break
 
-    def _perceive(self, round: Round, row: Row) -> Agent:
+    def _perceive(self, round: Round, row: Row, gains: Gains) -> Agent:
         """Look at the data if that is due, add the findings to `row`, and give the agent."""
         agent, perception = self._agent(round.plan, round.model), self._perception
         if perception.is_due(len(self.data)) or row.get("certificate/met"):
             start, seed = time.perf_counter(), self.describer.history.seed(self.settings.seed)
             rng = derive_rng(seed, round.index, "perceive", self.problem.device)
             if perception.gates:
-                perception.kept |= self._safeguards.columns(self.data.all())
+                perception.kept |= self._safeguards.columns(self.data.all()) | gains.columns
             view = perception.look(self.data.all(), round.model, rng)
             try:
                 parts = self.parts.caught_up(view, seed)

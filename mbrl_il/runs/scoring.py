@@ -12,6 +12,7 @@ import numpy as np
 from mbrl_il.agent import Agent
 from mbrl_il.config.settings import Settings
 from mbrl_il.data import Dataset, Transitions
+from mbrl_il.gain import Gain
 from mbrl_il.masking.rounds import wishing
 from mbrl_il.metrics import NOT_MARKOV, Row, json_safe
 from mbrl_il.process import seeded
@@ -183,6 +184,9 @@ class Scoreboard:
                 found, usual, [*best.metrics, *self.rows], best.round
             )
             row |= {"baseline/kept": not beaten, "final/baseline_return": usual["return"]}
+            if best.gain:  # real episodes now tell it
+                new, old = ((x["return"], x["return_std"], x["episodes"]) for x in (found, usual))
+                best = replace(best, gain=Gain.between(new, old, best.gain.steps))
             best, found = (best, found) if beaten else (self.baseline, usual)
         row |= {f"final/{name}": number for name, number in found.items()}
         row |= {"final/round": best.round, "eval_steps": self.evaluator.steps}

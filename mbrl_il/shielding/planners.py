@@ -1,27 +1,36 @@
 """Wrappers that give any planner the user's limits, and the baseline to start from."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from mbrl_il.core import Metrics, Model, Plan, Planner, Policy
 from mbrl_il.data import Dataset, Transitions
+from mbrl_il.gain import Gain
+from mbrl_il.masking.rounds import wishing
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, late_integers
 from mbrl_il.shielding.baseline import Copier
-from mbrl_il.shielding.comparison import imagined_gain, real_gain
+from mbrl_il.shielding.comparison import real_gain, replayed_gain
 from mbrl_il.shielding.limits import Excess, Limits, usual_room
 from mbrl_il.shielding.models import LimitedModel, ShieldedModel, fit_margin
 from mbrl_il.shielding.posterior import Posterior
+from mbrl_il.shielding.replay import Replay, episode_steps
 from mbrl_il.shielding.shield import DITHER, LookAhead, Shield, ShieldedPolicy
 from mbrl_il.shielding.surrogate import Surrogate
+from mbrl_il.view import plain_rows
 
 _POOL = 5000  # the newest rows, which the shield learns from
 _GROWTH, _TRIALS = 2.0, 5  # the reach is this many times what has been tried that many times
 _SHORTEST, _LONGEST = 12, 48  # steps of the look-ahead
 _SETTLED = 0.1  # of the largest change still to come
+
+
+def quick(policy: Policy) -> Policy:
+    """`policy`, or for one that searches at every step, that which guides it."""
+    guide = getattr(wishing(policy), "guide", None)
+    return guide.policy if isinstance(guide, Plan) else policy
 
 
 class LimitedPlanner(Planner):
@@ -42,15 +51,15 @@ class LimitedPlanner(Planner):
         return self.planner.update(self.limited(model, data), data, rng)
 
     def quick(self) -> Policy:
-        """The planner's policy. For one that searches at every step, that which guides it."""
-        policy = self.planner.plan().policy
-        guide = getattr(policy, "guide", None)
-        return guide.policy if isinstance(guide, Plan) else policy
+        return quick(self.planner.plan().policy)
 
     def limited(self, model: Model, data: Dataset) -> Model:
         if not (self.limits and len(data)):
             return model
-        rows, excess = self._plain(data.all()[-_POOL:]), self.excess or self.limits.side
+        rows, excess = (
+            plain_rows(self.problem, data.all()[-_POOL:]),
+            self.excess or self.limits.side,
+        )
         least, most = map(float, rows.reward.aminmax())
         cost = max((most - least or 1.0) - least, 0) / (1 - self.problem.gamma)
         room = usual_room(excess(rows.obs, rows.action, rows.next_obs))
@@ -60,12 +69,8 @@ class LimitedPlanner(Planner):
     def _fit_excess(self, data: Dataset, rng: Rng) -> None:
         finite = self.problem.plain.observations.finite
         if self.limits and not finite and len(data) >= 2 * self.excess_rows:
-            self.excess = self.limits.excess(self._plain(data.all()[-_POOL:]), rng)
+            self.excess = self.limits.excess(plain_rows(self.problem, data.all()[-_POOL:]), rng)
             self.excess_rows = len(data)
-
-    def _plain(self, rows: Transitions) -> Transitions:
-        width = self.problem.plain.observations.width
-        return replace(rows, obs=rows.obs[:, :width], next_obs=rows.next_obs[:, :width])
 
 
 class ShieldedPlanner(LimitedPlanner):
@@ -89,6 +94,12 @@ class ShieldedPlanner(LimitedPlanner):
         """Whether the data shows the policy to be better than the baseline."""
         return bool(self.found.get("baseline/beaten"))
 
+    def gain(self, data: Dataset) -> Gain:
+        """Of the last round's policy."""
+        unknown = {"": 0.0, "_low": -math.inf, "_high": math.inf}
+        mean, low, high = (self.found.get(f"baseline/gain{end}", x) for end, x in unknown.items())
+        return Gain(mean, low, high, self.steps(data))
+
     def plan(self) -> Plan:
         plan = self.planner.plan()
         return Plan(ShieldedPolicy(plan.policy, self.shield), plan.value)
@@ -98,16 +109,14 @@ class ShieldedPlanner(LimitedPlanner):
         self._fit_excess(data, rng)
         with torch.no_grad():
             self.copier.update(rows, rng)
-            finite = self.problem.plain.observations.finite
-            posterior = None if finite else Posterior(self.problem, rows, rng)
-            ahead = self._look_ahead(posterior, rows, rng) if posterior and self.limits else None
+            ahead = self._look_ahead(rows, rng) if self.limits else None
             self.shield = Shield(self.problem.actions, self.copier.copy, self._reach(rows), ahead)
             if ahead:
                 self.margin = fit_margin(self.shield, self.quick(), rows, self.margin, rng)
         spread = float(rows.reward.max() - rows.reward.min()) or 1.0
         shielded = ShieldedModel(model, self.shield, self.margin, spread)
         planned = self.planner.update(shielded, data, rng)
-        self._compare(posterior, shielded, data, rng)
+        self._compare(shielded, data, rng)
         return planned
 
     def _reach(self, rows: Transitions) -> Tensor:
@@ -125,10 +134,11 @@ class ShieldedPlanner(LimitedPlanner):
         reach = (_GROWTH * tried * (not content)).clamp(least, 1)
         return reach if self.shield.reach is None else reach.maximum(self.shield.reach)
 
-    def _look_ahead(self, posterior: Posterior, rows: Transitions, rng: Rng) -> LookAhead:
+    def _look_ahead(self, rows: Transitions, rng: Rng) -> LookAhead:
         """It looks as far as the baseline needs to come to rest, above all from recent states."""
         assert self.excess
-        plain, shocks = self._plain(rows), posterior.shocks(_LONGEST, rng)
+        posterior = Posterior(self.problem, rows, rng)
+        plain, shocks = plain_rows(self.problem, rows), posterior.shocks(_LONGEST, rng)
         seen = self.excess(plain.obs, plain.action, plain.next_obs)
         ahead = LookAhead(posterior, self.copier.copy, self.excess, seen, shocks)
         some = rows[late_integers(len(rows), 64, 2.0, rng)]
@@ -138,25 +148,29 @@ class ShieldedPlanner(LimitedPlanner):
         ahead.steps = min(max(moving + 4, _SHORTEST), _LONGEST)
         return ahead
 
+    def replay(self, model: Model, data: Dataset, rng: Rng) -> Replay:
+        return Replay(self.problem, model, data.all()[-_POOL:], self.steps(data), rng)
+
+    def steps(self, data: Dataset) -> int:
+        """Of the episodes that gains are for."""
+        return episode_steps(plain_rows(self.problem, data.all()[-_POOL:]))
+
     @torch.no_grad()
-    def _compare(
-        self, posterior: Posterior | None, shielded: ShieldedModel, data: Dataset, rng: Rng
-    ) -> None:
-        shield, policy, alone = self.shield, self.quick(), self.copier.alone
-        gains = [real := real_gain(data.all(), shield)]
+    def _compare(self, shielded: ShieldedModel, data: Dataset, rng: Rng) -> None:
+        shield, policy = self.shield, self.quick()
+        gains = [real := real_gain(data.all(), shield, self.steps(data))]
 
         def act(state: Tensor) -> Tensor:
             return shielded.send(state, policy.act(state))[0]
 
-        if posterior:
-            rows = data.all()[-_POOL:]
-            gains.insert(0, imagined_gain(posterior, shielded.model, act, alone, rows, rng))
+        if not self.problem.plain.observations.finite:  # a table's rounds are too many
+            gains.insert(0, replayed_gain(self.replay(shielded.model, data, rng), act, self.copier))
         gain = max(gains, key=lambda each: each.low)
         # An imagined gain must outlast a round on the system, which shows what was exploited.
         beaten = real.low > 0 or min(gain.low, self.found.get("baseline/gain_low", 0)) > 0
         assert shield.reach is not None
-        found = {"gain": gain.mean, "gain_low": gain.low, "copy_error": self.copier.error}
-        found["reach"] = float(shield.reach.mean())
+        found = {"gain": gain.mean, "gain_low": gain.low, "gain_high": gain.high}
+        found |= {"copy_error": self.copier.error, "reach": float(shield.reach.mean())}
         self.found = {f"baseline/{name}": x for name, x in found.items() if math.isfinite(x)}
         self.found["baseline/beaten"] = beaten
         if shield.look_ahead:

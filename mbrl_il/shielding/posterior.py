@@ -26,6 +26,56 @@ _LINEAR_PRIOR = 5.0
 _RECENT, _LAGS, _WORST = 200, 8, 4.5
 
 
+class Process:
+    """`DRAWS` draws of the function from `inputs` to `targets`.
+
+    Args:
+        features: The number of waves.
+        curved: The function is linear in all but this many inputs, from the first.
+        worst: The noise is widened until no row's error exceeds this many deviations.
+    """
+
+    def __init__(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        rng: Rng,
+        *,
+        features: int = _FEATURES,
+        curved: int | None = None,
+        worst: float = math.inf,
+    ) -> None:
+        (self.centre, deviation), (middle, scale) = moments(inputs), moments(targets)
+        gain, standard = inverse(deviation), ((targets - middle) * inverse(scale)).double()
+        scaled, curved = ((inputs - self.centre) * gain).double(), curved or len(gain)
+        directions = normal((curved, features), rng) / math.sqrt(curved)
+        directions = functional.pad(directions, (0, 0, 0, len(gain) - curved))
+        self.phases = 2 * math.pi * uniform((features,), rng)
+
+        def design(length: float) -> Tensor:
+            waves = (scaled @ directions.double() / length + self.phases).cos()
+            return torch.column_stack([torch.ones_like(standard[:, 0]), scaled, waves])
+
+        fits = {length: _Fit(design(length), standard, features) for length in _LENGTHS}
+        length = max(fits, key=lambda each: float(fits[each].evidence.sum()))
+        self.frequencies = gain[:, None] * directions / length
+        fit = fits[length]
+        noise, persistence = _noise(fit.errors, fit.noise, worst)
+        weights = fit.draw(persistence * noise / fit.noise, rng).float() * scale
+        self.noise = (persistence * noise).float() * scale
+        offsets, linear, waves = weights.split([1, len(gain), features], 1)
+        self.offsets, self.weights = offsets + middle, torch.cat([gain[:, None] * linear, waves], 1)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """[DRAWS, B, targets], from inputs that are each draw's own, or [B, ·] for all."""
+        return self.offsets + _expanded(inputs, self) @ self.weights
+
+
+def _expanded(inputs: Tensor, basis: "Process | Posterior") -> Tensor:
+    centred = inputs - basis.centre
+    return torch.cat([centred, (centred @ basis.frequencies + basis.phases).cos()], -1)
+
+
 class Posterior(nn.Module):
     """`DRAWS` draws of the dynamics, given `rows` of states."""
 
@@ -33,28 +83,11 @@ class Posterior(nn.Module):
         super().__init__()
         self.problem, self.width = problem, problem.plain.observations.width
         inputs = torch.cat([rows.obs, problem.actions.features(rows.action)], -1)
-        targets = (rows.next_obs - rows.obs)[:, : self.width]
-        (self.centre, deviation), (middle, scale) = moments(inputs), moments(targets)
-        gain, standard = inverse(deviation), ((targets - middle) * inverse(scale)).double()
-        scaled = ((inputs - self.centre) * gain).double()
-        directions = normal((len(gain), _FEATURES), rng) / math.sqrt(len(gain))
-        self.phases = 2 * math.pi * uniform((_FEATURES,), rng)
-
-        def design(length: float) -> Tensor:
-            waves = (scaled @ directions.double() / length + self.phases).cos()
-            return torch.column_stack([torch.ones_like(standard[:, 0]), scaled, waves])
-
-        fits = {length: _Fit(design(length), standard) for length in _LENGTHS}
-        length = max(fits, key=lambda each: float(fits[each].evidence.sum()))
-        self.frequencies = gain[:, None] * directions / length
-        fit = fits[length]
-        noise, persistence = _noise(fit.errors, fit.noise)
-        weights = fit.draw(persistence * noise / fit.noise, rng).float() * scale
-        self.noise = (persistence * noise).float() * scale
-        offsets, linear, waves = weights.split([1, len(gain), _FEATURES], 1)
-        offsets, weights = offsets + middle, torch.cat([gain[:, None] * linear, waves], 1)
+        drawn = Process(inputs, (rows.next_obs - rows.obs)[:, : self.width], rng, worst=_WORST)
+        self.centre, self.frequencies, self.phases = drawn.centre, drawn.frequencies, drawn.phases
+        self.noise, offsets, weights = drawn.noise, drawn.offsets, drawn.weights
         # One product gives the whole next state, since the steps of a rollout are mostly overhead.
-        shift, self.spread, start = _window_map(problem, len(gain), rng)
+        shift, self.spread, start = _window_map(problem, inputs.shape[1], rng)
         self.weights = weights @ self.spread + functional.pad(shift, (0, 0, 0, _FEATURES))
         self.offsets = offsets @ self.spread + self.centre @ shift + start
         self.ceiling = torch.full_like(start, math.inf)
@@ -98,8 +131,7 @@ class Posterior(nn.Module):
         return torch.stack(states), torch.stack(actions)
 
     def _features(self, state: Tensor, action: Tensor) -> Tensor:
-        inputs = torch.cat([state, self.problem.actions.features(action)], -1) - self.centre
-        return torch.cat([inputs, (inputs @ self.frequencies + self.phases).cos()], -1)
+        return _expanded(torch.cat([state, self.problem.actions.features(action)], -1), self)
 
 
 def _window_map(problem: Problem, inputs: int, rng: Rng) -> tuple[Tensor, Tensor, Tensor]:
@@ -124,10 +156,10 @@ def _window_map(problem: Problem, inputs: int, rng: Rng) -> tuple[Tensor, Tensor
 class _Fit:
     """Bayesian linear regression, with the prior and noise that make each target likeliest."""
 
-    def __init__(self, design: Tensor, targets: Tensor) -> None:
+    def __init__(self, design: Tensor, targets: Tensor, features: int) -> None:
         n, size = design.shape
         priors = design.new_full((len(_AMPLITUDES), size), _LINEAR_PRIOR)
-        priors[:, -_FEATURES:] = design.new_tensor(_AMPLITUDES)[:, None] * math.sqrt(2 / _FEATURES)
+        priors[:, -features:] = design.new_tensor(_AMPLITUDES)[:, None] * math.sqrt(2 / features)
         powers, axes = torch.linalg.eigh(priors[:, :, None] * (design.T @ design) * priors[:, None])
         axes = priors[:, :, None] * axes  # [amplitudes, size, size]
         projected = axes.mT @ (design.T @ targets)  # [amplitudes, size, targets]
@@ -156,13 +188,13 @@ class _Fit:
         return self.mean + (self.axes @ unit).permute(2, 1, 0) * (self.noise * widening)
 
 
-def _noise(errors: Tensor, fitted: Tensor) -> tuple[Tensor, Tensor]:
+def _noise(errors: Tensor, fitted: Tensor, worst: float) -> tuple[Tensor, Tensor]:
     """The deviation to allow for, and by how much more errors add up than independent ones would.
 
     The newest steps are the nearest to the limits, and hidden state makes errors persist.
     """
     recent = errors[-_RECENT:]
-    noise = fitted.maximum(recent.square().mean(0).sqrt()).maximum(errors.abs().amax(0) / _WORST)
+    noise = fitted.maximum(recent.square().mean(0).sqrt()).maximum(errors.abs().amax(0) / worst)
     lags = min(_LAGS, len(recent))
     summed = recent.unfold(0, lags, 1).sum(-1).square().mean(0) / lags
     return noise, (summed / noise**2).sqrt().clamp(min=1)

@@ -129,6 +129,13 @@ KINDS: dict[str, tuple[str, str]] = {
     "limited-planner": ("shielding.planners:LimitedPlanner", "planner excess excess_rows"),
     "shielded-planner": ("shielding.planners:ShieldedPlanner", "planner excess excess_rows copier "
                          "shield margin found"),
+    # Logs alone
+    "table-copy": ("offline.policies:TableCopy", "problem table"),
+    "fitted-copy": ("offline.policies:FittedCopy", "problem middle half centre gain weights "
+                    "network rest radius"),
+    "cautious": ("offline.policies:Cautious", "copy policy reach middle half gain"),
+    "cautious-with-memory": ("offline.policies:CautiousWithMemory", "windowed problem ignored "
+                             "memory_width"),
     # Trackers
     "harmless": ("regret.tracker:Harmless", "tracker failure"),
     "exact-tracker": ("regret.exact:ExactTracker", "rounds sums maxima stride past_sampled "

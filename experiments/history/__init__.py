@@ -1,0 +1,1 @@
+"""Learning from a controller's logs alone, beside d3rlpy."""

@@ -1,0 +1,1 @@
+"""Learning from logs alone: who wrote them, how far to leave that controller, and the verdict."""

@@ -1,0 +1,211 @@
+"""Systems that the real steps could have come from.
+
+By the paper's identity, a policy's real return is its return in a model plus the model's errors
+along the policy's own steps, each weighed by the value. A world adds those errors as it goes: every
+imagined step is a real one nearby, and the model bridges only the difference between the two. So
+the actions that were really taken give the return that was really had, however poor the model.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from mbrl_il.core import Model, Step
+from mbrl_il.data import Transitions
+from mbrl_il.nn.networks import inverse, moments
+from mbrl_il.problem import Problem
+from mbrl_il.randomness import Rng, integers, uniform
+from mbrl_il.rules import apply_rules
+from mbrl_il.shielding.posterior import DRAWS, Process
+from mbrl_il.view import plain_rows
+from mbrl_il.window import Window
+
+_MODELLED = 8  # worlds that the learner's model bridges
+_LAGS, _FEATURES, _FITTED = 4, 96, 3000  # of the Gaussian process; the last are rows
+_OFFERED, _BLOCK = 96, 25  # real steps that an imagined one chooses from; that are held out as one
+_NOTABLE, _BETTER = 0.01, 1.05  # a share of a variance; a factor on one
+_LEEWAY, _UNKNOWN = 0.1, 0.4  # beyond a column's range, as shares of it: doubt grows in between
+
+
+class Worlds(ABC):
+    """Tensors are [worlds, B, ·]. `rows` are states, in the order in which they were taken.
+
+    Attributes:
+        families: How many worlds come from each kind of model, in order.
+        most_starts: As many as can be imagined in about a second.
+    """
+
+    families: list[int]
+    most_starts: int
+
+    def begin(self, starts: Tensor) -> None:  # noqa: B027
+        """The next step leaves the rows at `starts` [B]."""
+
+    @abstractmethod
+    def step(self, state: Tensor, action: Tensor, due: Tensor, rng: Rng) -> tuple[Step, Tensor]:
+        """The step, and the doubt that the data covers it, from 0 to 1.
+
+        `due` [B] is the row that really came next.
+        """
+
+
+class CountedWorlds(Worlds):
+    """Bayesian bootstraps of a finite problem's rows (Rubin, 1981).
+
+    A planner favours the pairs that were lucky. So where outcomes are random, each pair also has
+    one more outcome, from any action in its state.
+    """
+
+    families, most_starts = [DRAWS], 256  # noqa: RUF012
+
+    def __init__(self, problem: Problem, rows: Transitions, rng: Rng) -> None:
+        self.problem, self.rows = problem, rows
+        self.pairs = problem.pair_index(rows.obs, rows.action)
+        self.sorted, self.order = self.pairs.sort(stable=True)
+        weights = -(1 - uniform((DRAWS, len(rows) + 1), rng)).double().log()
+        self.totals = weights.cumsum(1)  # row i has the span from entry i to the next
+        outcomes = torch.column_stack([rows.next_obs, rows.reward])[self.order]
+        again = self.sorted.diff() == 0
+        differ = outcomes.diff(dim=0).any(-1)[again]
+        self.randomness = float(differ.float().mean()) if again.any() else 1.0
+
+    def step(self, state: Tensor, action: Tensor, due: Tensor, rng: Rng) -> tuple[Step, Tensor]:
+        pair, choices = self.problem.pair_index(state, action), self.problem.actions.count
+        tried = torch.searchsorted(self.sorted, pair + 1) - torch.searchsorted(self.sorted, pair)
+        pooled = uniform(pair.shape, rng) * (tried + 1) < self.randomness
+        lowest = pair.where(~pooled, pair - pair % choices)
+        first, last = (
+            self.totals.gather(1, torch.searchsorted(self.sorted, key))
+            for key in (lowest, lowest + torch.where(pooled, choices, 1))
+        )
+        drawn = torch.searchsorted(self.totals, first.lerp(last, uniform(pair.shape, rng).double()))
+        index = self.order[(drawn - 1).clamp(0, len(self.order) - 1)]
+        real, known = self.rows[due.where(self.pairs[due] == pair, index)], tried > 0
+        reached = real.next_obs.where(known[..., None], state)
+        return Step(reached, real.reward * known, 1.0 * ~(real.terminated & known)), 1.0 * ~known
+
+
+class BridgedWorlds(Worlds):
+    """Some are bridged by `model`. The planner has exploited its errors, so the others are draws of
+    a Gaussian process, which remembers more and is less sure the further it is from the data.
+
+    Each world takes its real steps from its own half of the rows, so that their noise shows.
+    """
+
+    most_starts = 24
+
+    def __init__(self, problem: Problem, model: Model, rows: Transitions, rng: Rng) -> None:
+        self.problem, self.model, self.rows = problem, model, rows
+        self.codec = codec = problem.plain.observations
+        self.families = [DRAWS] if codec.categorical else [_MODELLED, DRAWS]
+        self.plain, self.ends = plain_rows(problem, rows), bool(rows.terminated.any())
+        obs = self.plain.obs
+        self.low, self.high = torch.cat([obs, self.plain.next_obs]).aminmax(dim=0)
+        self.span = self.high - self.low + 1e-4 * self.high.abs() + 1e-5
+        self.floor = (self.low - self.span / 2).maximum(codec.low.minimum(self.low))
+        self.ceiling = (self.high + self.span / 2).minimum(codec.high.maximum(self.high))
+        least, most = map(float, rows.reward.aminmax())
+        self.rewards = least - (most - least) / 2, most + (most - least) / 2
+        self.centre, deviation = moments(self._inputs(obs, rows.action))
+        self.gain = inverse(deviation)
+        self.places = self._place(obs, rows.action)
+        blocks = torch.arange(len(rows), device=rng.device) // min(_BLOCK, 1 + len(rows) // 20)
+        keys = uniform((sum(self.families), len(rows)), rng)[:, blocks]
+        self.halves = keys.argsort(stable=True)[:, : (len(rows) + 1) // 2]
+        if not codec.categorical:
+            self._fit(rng)
+
+    def begin(self, starts: Tensor) -> None:
+        if not self.codec.categorical:
+            self.past = self.pasts[starts].expand(DRAWS, -1, -1)
+
+    def step(self, state: Tensor, action: Tensor, due: Tensor, rng: Rng) -> tuple[Step, Tensor]:
+        codec, own, obs = self.codec, self.families[0], state[..., : self.codec.width]
+        near = self._nearest(obs, action, due, rng)
+        asked = len(state) if self.ends else own  # only `model` knows what ends an episode
+        reached, reward, goes_on = self._modelled(state[:asked], action[:asked], near[:asked], rng)
+        if not codec.categorical:
+            drawn = self._drawn(action[own:], near[own:])
+            reached, reward = (
+                torch.cat([first[:own], rest])
+                for first, rest in zip((reached, reward), drawn, strict=True)
+            )
+        goes_on = goes_on if self.ends else torch.ones_like(reward)
+        reward = reward.clamp(*self.rewards)
+        reward, goes_on = apply_rules(self.problem, obs, action, reached, reward, goes_on)
+        beyond = (reached - self.high).maximum(self.low - reached) / self.span
+        window = self.problem.window
+        reached = window.advance(state, action, reached) if window else reached
+        doubt = (beyond.amax(-1) - _LEEWAY) / (_UNKNOWN - _LEEWAY)
+        return Step(reached, reward, goes_on), doubt.clamp(0, 1)
+
+    def _fit(self, rng: Rng) -> None:
+        rows, actions = self.plain, self.problem.actions
+        some, curved = slice(None, None, 1 + len(rows) // _FITTED), len(self.centre)
+        self.window, change = Window(self.codec, actions, _LAGS, _LAGS), rows.next_obs - rows.obs
+        self.pasts = self.window.states(rows)
+        inputs = self._remembered(self.pasts, rows.action)
+        # The past also helps a fit that is merely rough, and makes its long rollouts unstable.
+        present = inputs * (torch.arange(inputs.shape[1], device=rng.device) < curved)
+        forgetful, mindful = (
+            Process(each[some], change[some], rng, features=_FEATURES, curved=curved)
+            for each in (present, inputs)
+        )
+        floor = _NOTABLE * change.var(0, correction=0)
+        helps = (forgetful.noise**2 + floor > _BETTER * (mindful.noise**2 + floor)).any()
+        self.change = mindful if helps else forgetful
+        self.change_errors = change - self.change(inputs)
+        self.reward: Process | None = None
+        if not self.problem.reward:
+            inputs = torch.cat([inputs[:, :curved], rows.next_obs], -1)
+            self.reward = Process(inputs[some], rows.reward[some, None], rng, features=_FEATURES)
+            self.reward_errors = rows.reward - self.reward(inputs)[..., 0]
+
+    def _modelled(
+        self, state: Tensor, action: Tensor, near: Tensor, rng: Rng
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Both of the model's steps get the same noise, which then cancels."""
+        real, width = self.rows[near.flatten()], self.codec.width
+        there = self.model.sample(real.obs, real.action, rng.clone_state())
+        here = self.model.sample(state.flatten(0, 1), action.flatten(0, 1), rng)
+        guess, moved = here.next_obs[:, :width], (here.next_obs - there.next_obs)[:, :width]
+        reached = self._bounded(real.next_obs[:, :width] + moved)
+        if columns := self.codec.categorical:
+            reached[:, columns] = reached.where(moved == 0, guess)[:, columns]
+        reward = real.reward + here.reward - there.reward
+        goes_on = (~real.terminated + here.continues - there.continues).clamp(0, 1)
+        return reached.view(*near.shape, -1), reward.view_as(near), goes_on.view_as(near)
+
+    def _drawn(self, action: Tensor, near: Tensor) -> tuple[Tensor, Tensor]:
+        obs, inputs = self.past[..., : self.codec.width], self._remembered(self.past, action)
+        errors = self.change_errors.gather(1, near[..., None].expand_as(obs))
+        reached = self._bounded(obs + self.change(inputs) + errors)
+        self.past = self.window.advance(self.past, action, reached)
+        if not self.reward:
+            return reached, torch.zeros_like(reached[..., 0])
+        reward = self.reward(torch.cat([inputs[..., : len(self.centre)], reached], -1))[..., 0]
+        return reached, reward + self.reward_errors.gather(1, near)
+
+    def _nearest(self, obs: Tensor, action: Tensor, due: Tensor, rng: Rng) -> Tensor:
+        """Of a few rows at random, so that no row's noise repeats, and the one that is due."""
+        place, picks = self._place(obs, action), (len(obs), _OFFERED)
+        offered = self.halves.gather(1, integers(self.halves.shape[1], picks, rng))
+        others = self.places[offered]
+        lengths = others.square().sum(-1)[:, None]
+        best = offered.gather(1, torch.baddbmm(lengths, place, others.mT, alpha=-2).min(-1).indices)
+        apart = [(self.places[rows] - place).square().sum(-1) for rows in (due, best)]
+        return due.where(apart[0] <= apart[1], best)
+
+    def _inputs(self, obs: Tensor, action: Tensor) -> Tensor:
+        return torch.cat([self.codec.features(obs), self.problem.actions.features(action)], -1)
+
+    def _place(self, obs: Tensor, action: Tensor) -> Tensor:
+        return (self._inputs(obs, action) - self.centre) * self.gain
+
+    def _remembered(self, past: Tensor, action: Tensor) -> Tensor:
+        width = self.codec.width
+        return torch.cat([self._inputs(past[..., :width], action), past[..., width:]], -1)
+
+    def _bounded(self, obs: Tensor) -> Tensor:
+        return obs.nan_to_num(0).clamp(self.floor, self.ceiling)

@@ -22,7 +22,7 @@ from mbrl_il.outliers import Screen
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, derive_rng
 from mbrl_il.shielding.pid import Carrier
-from mbrl_il.verdict import Verdict
+from mbrl_il.verdict import UNJUDGED, Verdict
 from mbrl_il.view import View
 
 _LOOP = """
@@ -52,6 +52,7 @@ class Agent:
     folder: Path | None = None
     view: View = None  # type: ignore[assignment]  # by default, the plain observations
     gain: Gain | None = None  # over the baseline, or else the controller that wrote the logs
+    last_verdict: Verdict = UNJUDGED  # for its file, which holds no rows
 
     def __post_init__(self) -> None:
         self.view = self.view or View(self.problem)
@@ -80,7 +81,7 @@ class Agent:
     @property
     def verdict(self) -> Verdict:
         """What holds the run back, with the evidence and the next thing to try."""
-        return Verdict.of(self.metrics)
+        return Verdict.of(self.metrics) if self.metrics else self.last_verdict
 
     @property
     def set_aside(self) -> dict[int, str]:

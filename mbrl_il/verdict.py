@@ -46,5 +46,5 @@ class Verdict:
 UNJUDGED = Verdict(
     "unknown",
     "No round of this run has been judged.",
-    "Train it further with track_regret on, or measure its return with `mbrl-il eval`.",
+    "Train it further with track_regret on, or measure its return on the system.",
 )

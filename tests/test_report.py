@@ -51,13 +51,13 @@ def stored_run(folder, returns, key="eval/return", **config):
 @pytest.mark.parametrize(
     ("options", "sentence"),
     [
-        ({"learner": Deaf, "explorer": "uniform"}, "The model is holding this run back."),
-        ({"planner": Scripted, "explorer": "uniform"}, "The planner is holding this run back."),
+        ({"learner": Deaf, "explorer": "uniform"}, "The model holds this run back."),
+        ({"planner": Scripted, "explorer": "uniform"}, "The planner holds this run back."),
         (
             {"explorer": lambda _: lambda obs: 0, "explore_share": 1},
-            "Exploration is holding this run back.",
+            "Too little exploration holds this run back.",
         ),
-        ({}, "Nothing is clearly holding this run back."),
+        ({}, "Nothing measurable holds this run back."),
     ],
 )
 def test_the_sentence_names_what_was_broken(options, sentence, tmp_path):
@@ -66,17 +66,24 @@ def test_the_sentence_names_what_was_broken(options, sentence, tmp_path):
     assert sentence in Page(tmp_path / "report.html").texts
 
 
+def test_the_bottleneck_of_an_older_run_clears_nothing(tmp_path):
+    stored_run(tmp_path / "run", ["none"] * 5, "bottleneck")
+    texts = Page(mbrl_il.report(tmp_path)).texts
+    assert texts[texts.index("Task-v0") + 1] == "It is not known how good this policy is."
+
+
 @pytest.mark.parametrize(
-    ("rounds", "sentence"),
-    [
-        (["planner"] * 9 + ["model", "model", "model", "none"], "The model is holding"),
-        (["model", "planner"], "The planner is holding"),
-        ([], "This run has no tracked round"),
-    ],
+    ("low", "high", "claim"),
+    [(1, 5, "Better than"), (-1, 5, "Not shown to beat"), (None, -1, "Worse than")],
 )
-def test_estimates_vote_over_the_last_rounds(rounds, sentence, tmp_path):
-    stored_run(tmp_path / "run", rounds, "bottleneck")
-    assert any(text.startswith(sentence) for text in Page(mbrl_il.report(tmp_path)).texts)
+def test_the_gain_follows_the_verdict(low, high, claim, tmp_path):
+    stored_run(tmp_path / "run", [])
+    gain = {"gain/mean": 3, "gain/low": low, "gain/high": high, "gain/steps": 100}
+    row = {"round": 1, "real_steps": 0} | gain
+    (tmp_path / "run" / "metrics.jsonl").write_text(f"{json.dumps(row)}\n")
+    texts = Page(mbrl_il.report(tmp_path)).texts
+    headline, figures = texts[texts.index("Task-v0") + 4 :][:2]
+    assert headline == f"{claim} the logged controller." and "+3 in 100 steps" in figures
 
 
 @pytest.mark.parametrize(
@@ -86,14 +93,16 @@ def test_estimates_vote_over_the_last_rounds(rounds, sentence, tmp_path):
 def test_an_untested_run_does_not_lead_with_the_score_that_chose_it(key, headline, tmp_path):
     stored_run(tmp_path / "run", [9, 7, None], key)
     texts = Page(mbrl_il.report(tmp_path)).texts
-    first, basis, *_ = texts[texts.index("Task-v0") + 1 :]
+    first, basis, *_ = texts[texts.index("Task-v0") + 4 :]  # after the verdict
     assert first == headline and "has not been tested" in basis
 
 
 def test_a_page_has_every_panel_and_needs_nothing_else(tmp_path):
     agent = mbrl_il.train(Slider, steps=100, out=tmp_path, eval_episodes=2, **QUICK)
     page = Page(tmp_path / "report.html")
-    subtitle, headline = page.texts[page.texts.index(tmp_path.name, 3) + 1 :][:2]
+    subtitle, *verdict = page.texts[page.texts.index(tmp_path.name, 3) + 1 :][:4]
+    assert " ".join(verdict) == str(agent.verdict)
+    headline = next(text for text in page.texts if text.startswith("Return "))
     assert "loss advantage · planner gradient ·" in subtitle and "iterations" not in subtitle
     shown = float(headline.removeprefix("Return ").replace("−", "-"))
     assert shown == pytest.approx(agent.metrics[-1]["final/return"], rel=0.01)

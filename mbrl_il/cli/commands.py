@@ -58,21 +58,22 @@ def _carry_out(start: Callable[[], "Run"]) -> None:
     print(f"{last['real_steps']:,} real steps, and {last['eval_steps']:,} more in evaluation.")
     if tested := last_test(agent.metrics, agent.round):
         print(f"Agent kept: round {agent.round}. On fresh starts, {describe_return(tested)}.")
+    elif isinstance(run.env, mbrl_il.SpacesOnly):
+        print(f"Agent kept: round {agent.round}.")
     else:
         print(f"Agent kept: round {agent.round}. To measure its return, run `mbrl-il eval`.")
     _describe(agent)
 
 
 def _describe(agent: "Agent") -> None:
-    from mbrl_il.reports.record import diagnose
+    from mbrl_il.reports.gain import describe_gain
     from mbrl_il.reports.safeguards import describe_safeguards
 
     last = agent.metrics[-1]
     if said := describe_safeguards(agent.metrics):
         print(" ".join(said))
-    if "memory/finding" in last:
+    if "memory/finding" in last and agent.verdict.cause != "memory":  # or the verdict says it
         print(last["memory/finding"])
-    print(diagnose(agent.metrics).sentence)
     if last.get("certificate/regret_status") == NOT_MARKOV:
         print("No regret is certified, because the observation is not Markov.")
     elif "certificate/regret" in last:
@@ -80,6 +81,9 @@ def _describe(agent: "Agent") -> None:
         print(f"The last policy's certified regret is {last['certificate/regret']:.3g}{ending}.")
     if agent.folder:
         print(f"Report: {agent.folder / layout.REPORT}")
+    if gain := describe_gain(last):
+        print(*gain)
+    print(agent.verdict)
 
 
 def _command(*words: object) -> str:

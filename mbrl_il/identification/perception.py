@@ -20,6 +20,7 @@ from mbrl_il.view import View
 from mbrl_il.window import Window
 
 MEMORY_KEYS = (*Lags._fields, "columns")  # in the order of `Window.sizes`
+MORE_MEMORY = "More memory would help, but"
 _FIRST_LOOK, _GROWTH = 100, 1.4  # rows, and their factor between looks
 _FEWEST_ROWS = 96
 # A weak effect stays hidden until the strong ones are fitted, and one idle channel costs little.
@@ -165,7 +166,7 @@ class Perception:
             past = " and ".join(_count(count, f"past {kind}") for count, kind in kinds if count)
             said.append(f"The agent remembers {past}.")
         if found.short:
-            said.append(f"More memory would help, but {self._obstacle()}")
+            said.append(f"{MORE_MEMORY} {self._obstacle()}")
         if ignored := [problem.observations.names[column] for column in self.view.ignored]:
             more = f" and {len(ignored) - _NAMED} more" if len(ignored) > _NAMED else ""
             names = ", ".join(ignored[:_NAMED])

@@ -29,7 +29,7 @@ LOSSES = ("absolute", "squared", "l1", "kl")
 _NEGLIGIBLE = 1e-14  # an occupancy below this is the rounding error of a linear solve
 _TOLERANCE = 1e-12  # of a return, as a share of the rewards collected
 _ROUNDING = 1e-13  # of a figure, as a share of the range of returns
-_SOLVED = 0.05  # a regret within this share of |J*| has no bottleneck
+_SOLVED = 0.05  # a regret within this share of |J*| counts as solved
 _OPTIMAL = 1e-5  # a policy that no action improves by this share of its return needs no solver
 _HINDSIGHT_ROUNDS = 16
 _DENSE_STATES = 128
@@ -202,7 +202,7 @@ def _distances(
 
 
 class ExactTracker(Tracker):
-    """Scores what each round played, and says what holds back the policy that it learned.
+    """Scores what each round played, and splits the regret of the policy that it learned.
 
     Args:
         real: The true MDP, numbered as `Codec.index` numbers the problem's states and actions.
@@ -377,7 +377,7 @@ class ExactTracker(Tracker):
         solved = optimal - achieved <= _SOLVED * min(abs(optimal), self._return_range) + rounding
         return {
             **{f"regret/from_{name}": part for name, part in parts.items()},
-            "bottleneck": "none" if solved else max(parts, key=parts.__getitem__),
+            "regret/solved": bool(solved),
             "regret/learned": optimal - achieved,
             "return/optimal": optimal,
             "return/real": achieved,

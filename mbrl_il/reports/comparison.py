@@ -11,7 +11,8 @@ import numpy as np
 from mbrl_il.intervals import interquartile_mean
 from mbrl_il.reports.page import Html, Line, document, line_chart, number, section, table, tag
 from mbrl_il.reports.paired import paired_differences
-from mbrl_il.reports.record import Record, diagnose
+from mbrl_il.reports.record import Record
+from mbrl_il.verdict import Verdict
 
 Groups = dict[str, list[Record]]
 _INCIDENTAL = {"env", "kwargs", "seed", "group", "wandb", "threads"}
@@ -163,6 +164,6 @@ def _each_run(runs: list[Record]) -> Html:
         final = _key([run], _RETURNS)
         cells = (_cell(_scores([run], key)) for key in ("real_steps", final))
         measure = _RETURNS[final] if len(run.known(final)) else "None"
-        rows.append([run.name(root), *cells, measure, diagnose(run.rows).sentence])
-    head = ["Folder", "Real steps", "Return", "Measure", "Diagnosis"]
+        rows.append([run.name(root), *cells, measure, Verdict.of(run.rows).headline])
+    head = ["Folder", "Real steps", "Return", "Measure", "Verdict"]
     return section("Each run", lead=[table(head, rows)])

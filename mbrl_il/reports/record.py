@@ -1,7 +1,6 @@
-"""What a report knows of one run, and what it says holds the run back."""
+"""What a report knows of one run."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,24 +14,6 @@ from mbrl_il.config.secrets import hidden_values, redacted, redacted_label
 from mbrl_il.config.settings import LOGGED_SYSTEM, UNWRITTEN
 from mbrl_il.config.text import read_config
 from mbrl_il.metrics import Row, read_rows
-
-_RECENT = 5  # rounds that vote, since one round's estimates are noisy
-_SENTENCES = {
-    "memory": "Too little memory holds this run back.",
-    "model": "The model is holding this run back.",
-    "planner": "The planner is holding this run back.",
-    "exploration": "Exploration is holding this run back.",
-    "none": "Nothing is clearly holding this run back.",
-    "unclear": "No fault was found, but that does not show that the policy is good.",
-    "unknown": "This run has no tracked round, so there is no diagnosis.",
-}
-_ADVICE = {
-    "unclear": "These signs can be low after too few steps too. Judge the policy by its return.",
-    "model": "It misses what its own data shows. Try a larger one, more updates or another loss.",
-    "planner": "Better actions exist in what was learned. Give it more iterations, or try another.",
-    "exploration": "The data does not yet show what a better policy needs. Take more real steps, "
-    "or raise explore_share.",
-}
 
 
 @dataclass(frozen=True)
@@ -88,39 +69,3 @@ def _text(option: Any) -> str:
     if isinstance(option, str):
         return option
     return json.dumps(option, ensure_ascii=False, default=str)
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    culprit: str  # a key of _SENTENCES
-    evidence: str = ""
-
-    @property
-    def sentence(self) -> str:
-        return _SENTENCES[self.culprit]
-
-    @property
-    def advice(self) -> str:
-        return _ADVICE.get(self.culprit, "")
-
-
-def diagnose(rows: list[Row]) -> Diagnosis:
-    """From the last round where the regret is exact, and from the last few elsewhere."""
-    tracked = [row for row in rows if row.get("bottleneck") in _SENTENCES]
-    if not tracked:
-        return Diagnosis("unknown")
-    last = tracked[-1]
-    if last["bottleneck"] == "memory":
-        return Diagnosis("memory", last["memory/finding"])
-    if last.get("regret/learned") is not None:
-        return Diagnosis(
-            last["bottleneck"],
-            f"The last policy's exact regret is {last['regret/learned']:.3g}, where the optimal "
-            f"return is {last['return/optimal']:.3g}.",
-        )
-    recent = [row["bottleneck"] for row in tracked[: -_RECENT - 1 : -1]]
-    culprit, votes = Counter(recent).most_common(1)[0]  # a tie goes to the latest
-    culprit = "unclear" if culprit == "none" else culprit  # only exact regret can clear a run
-    return Diagnosis(
-        culprit, f"This is an estimate, from {votes} of the last {len(recent)} rounds."
-    )

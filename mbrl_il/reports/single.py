@@ -9,10 +9,11 @@ from torch import Tensor
 from mbrl_il.config.settings import SLOTS
 from mbrl_il.core import Model
 from mbrl_il.data import Transitions
-from mbrl_il.metrics import NOT_MARKOV, last_test
+from mbrl_il.metrics import NOT_MARKOV, Row, last_test
 from mbrl_il.outliers import Screen
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import derive_rng, integers
+from mbrl_il.reports.gain import describe_gain
 from mbrl_il.reports.page import (
     Html,
     Line,
@@ -24,10 +25,11 @@ from mbrl_il.reports.page import (
     table,
     tag,
 )
-from mbrl_il.reports.record import Record, diagnose
+from mbrl_il.reports.record import Record
 from mbrl_il.reports.safeguards import describe_safeguards
 from mbrl_il.reports.trends import states_of, trends
 from mbrl_il.storage.saved_agent import load
+from mbrl_il.verdict import Verdict
 
 _PHASES = {
     "collect": "Collecting",
@@ -35,6 +37,7 @@ _PHASES = {
     "plan": "Planning",
     "identify": "Choosing memory",
     "track": "Tracking regret",
+    "verdict": "Judging",
     "eval": "Evaluating",
     "save": "Saving",
 }
@@ -55,14 +58,17 @@ def run_page(run: Record) -> str:
     spent = {label: run.known(f"time/{phase}_seconds") for phase, label in _PHASES.items()}
     seconds = {label: times.sum() for label, times in spent.items() if len(times)}
     phases = bar_chart(
-        "Time by phase", "Tracking, evaluating and saving are not training.", seconds, unit=" s"
+        "Time by phase",
+        "Tracking, judging, evaluating and saving are not training.",
+        seconds,
+        unit=" s",
     )
     episode, rollout_error = _replayed(run, plot)
     return document(
         run.folder.resolve().name,
         " · ".join([run.env, *seed, *parts]),
-        _summary(run),
         _verdict(run),
+        _summary(run),
         section(
             "Baseline and limits", lead=[tag("p", each) for each in describe_safeguards(run.rows)]
         ),
@@ -97,14 +103,20 @@ class _Plotter:
 
 
 def _verdict(run: Record) -> Html:
-    found, last = diagnose(run.rows), run.rows[-1] if run.rows else {}
+    found, last = Verdict.of(run.rows), run.rows[-1] if run.rows else {}
+    words = tag("strong", found.headline), tag("p", found.evidence), tag("p", found.advice)
+    gain = [
+        tag(name, text) for name, text in zip(("strong", "p"), describe_gain(last), strict=False)
+    ]
+    beside = tag("div", *gain) if gain else _causes(last)
+    return tag("div", tag("div", *words), beside, class_=f"figures verdict {found.cause}")
+
+
+def _causes(last: Row) -> Html:
     shares = {n: last[k] for n, keys in _CAUSES.items() for k in keys if last.get(k) is not None}
     if last.get("regret/learned") is not None:
-        causes = bar_chart("Causes", "The last policy's regret, in three parts.", shares)
-    else:
-        causes = bar_chart("Signs of trouble", "In the last round, from 0 to 1.", shares, full=1)
-    words = tag("strong", found.sentence), tag("p", found.evidence), tag("p", found.advice)
-    return tag("div", tag("div", *words), causes, class_=f"figures verdict {found.culprit}")
+        return bar_chart("Causes", "The last policy's regret, in three parts.", shares)
+    return bar_chart("Signs of trouble", "In the last round, from 0 to 1.", shares, full=1)
 
 
 def _sensors(run: Record) -> Html:

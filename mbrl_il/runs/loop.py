@@ -27,6 +27,7 @@ from mbrl_il.reports.wandb_logger import WandbLogger
 from mbrl_il.runs.evaluation import Evaluator
 from mbrl_il.runs.gains import Gains
 from mbrl_il.runs.history import History
+from mbrl_il.runs.judging import Judge
 from mbrl_il.runs.parts import Parts, UnfitError
 from mbrl_il.runs.safeguards import Safeguards
 from mbrl_il.runs.scoring import RowMaker, Scoreboard
@@ -38,6 +39,7 @@ from mbrl_il.systems.making import copier, fingerprint
 from mbrl_il.systems.spaces_only import SPACES_ONLY, SpacesOnly
 from mbrl_il.systems.system import HeldEnv, System
 from mbrl_il.trainer import Round, run_rounds
+from mbrl_il.verdict import Verdict
 
 
 class Loop:
@@ -150,6 +152,7 @@ class Loop:
             row["resets"] = self.describer.resets(self.data) + self.system.idle_resets
             if warden := self.parts.warden:
                 row |= warden.row(round.batch, logged=len(self.data) <= history.logged)
+            view = self.parts.view
             agent, certified = self._perceive(round, row, gains), bool(row.get("certificate/met"))
             if isinstance(self.parts.planner, ShieldedPlanner):  # a new window has a new one
                 row |= self.parts.planner.found
@@ -167,6 +170,10 @@ class Loop:
             gains.settle(scores.best, self.parts, row, last=last)
             if seconds := gains.take_seconds():
                 self.describer.add_time(row, "gain", seconds)
+            if settings.track_regret:
+                judge = Judge(self.parts, history, [*self.rows, *scores.rows], scores.best, agent)
+                row |= judge.row(round, last=last, same_view=view is self.parts.view)
+            scores.best.last_verdict = Verdict.of([row])
             self._save(round, row)
             for finished, its_row in scores.release():
                 self._log(its_row)

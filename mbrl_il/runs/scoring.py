@@ -79,12 +79,10 @@ class RowMaker:
         if findings.get("memory/markov", True):
             return
         if "regret/learned" in row:
-            exact = ("regret/", "chain/", "return/", "bottleneck")
+            exact = ("regret/", "chain/", "return/")
             row |= {key: None for key in row if key.startswith(exact)}
         if self.settings.track_regret and finite:
             row["regret/learned_status"] = NOT_MARKOV
-        if self.settings.track_regret and findings["memory/too_short"]:
-            row["bottleneck"] = "memory"
         if self.settings.certificate is not None:
             row |= dict.fromkeys(f"certificate/{key}" for key in _CERTIFIED)
             row |= {"certificate/regret_status": NOT_MARKOV, "certificate/met": False}

@@ -25,6 +25,7 @@ from mbrl_il.storage.capture import Anchors, Capture
 from mbrl_il.storage.journal import Journal
 from mbrl_il.storage.restore import Restore
 from mbrl_il.storage.signature import require_trust
+from mbrl_il.verdict import Verdict
 from mbrl_il.view import View
 
 _MOST_TABULATED_PAIRS = 100_000
@@ -35,6 +36,7 @@ def pack_agent(agent: Agent) -> tuple[bytes, set[str]]:
     capture = Capture()
     manifest = {"round": agent.round, "score": agent.score, "view": agent.view.as_json()}
     manifest |= agent.gain.row() if agent.gain else {}
+    manifest |= agent.last_verdict.row()
     for part in ("problem", "policy", "value", "model"):
         manifest[part] = capture.encode(getattr(agent, part), part)
         if part == "problem":
@@ -97,7 +99,7 @@ def read_agent(path: Path, device: str) -> Agent:
     policy = table if lacking else policy
     view = View.from_json(problem, manifest.get("view"))
     parts = problem, policy, value, model, manifest["round"], manifest["score"]
-    return Agent(*parts, view=view, gain=Gain.of(manifest))
+    return Agent(*parts, view=view, gain=Gain.of(manifest), last_verdict=Verdict.of([manifest]))
 
 
 @contextmanager

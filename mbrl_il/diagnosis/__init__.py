@@ -1,0 +1,1 @@
+"""The evidence behind a verdict, and the rules that weigh it. docs/verdict.md describes both."""

@@ -1,5 +1,6 @@
 """What a run returns: a policy to act with or to export, with its value, model and data."""
 
+import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +33,10 @@ _LOOP = """
         action, state = agent.predict(obs, state, episode_start=state is None)
         obs, reward, terminated, truncated, _ = env.step(action)
         done = terminated or truncated"""
+_UNCOUNTED = (
+    "This agent counts the steps to its episode's end. With no `state` or `episode_start`, it acts "
+    f"as it would halfway there. Write the loop like this:\n{_LOOP}"
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -105,12 +110,15 @@ class Agent:
         rows = self._encode(observation)
         obs = torch.from_numpy(rows.reshape(-1, rows.shape[-1])).to(self.problem.device)
         carried = None
-        if self.carried_width:
+        if uncounted := state is None and episode_start is None and self.view.only_counts:
+            warnings.warn(_UNCOUNTED, stacklevel=2)
+            carried = self.view.midway(obs)
+        elif self.carried_width:
             carried = obs.new_tensor(self._carried(state, episode_start, len(obs)))
         mask = None if action_masks is None else self._masks(action_masks, len(obs))
         with torch.no_grad():
             chosen, carried = self.step(obs, carried, None if deterministic else self._rng, mask)
-        state = state if carried is None else carried.numpy(force=True)
+        state = state if carried is None or uncounted else carried.numpy(force=True)
         action = chosen.numpy(force=True)
         return self.problem.actions.decode(action if rows.ndim > 1 else action[0]), state
 

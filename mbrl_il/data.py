@@ -1,5 +1,6 @@
 """Real transitions, and the append-only dataset that aggregates them."""
 
+import copy
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -143,6 +144,12 @@ class Dataset:
             self._put(*self._replaced)
         self._replaced = places, self._store[places]
         self._put(places, stand_ins)
+
+    def showing(self, rows: Transitions) -> "Dataset":
+        """These rounds, with `rows` in the place of `all`. Do not append to it."""
+        other = copy.copy(self)
+        other._store, other.offsets = rows, list(self.offsets)
+        return other
 
     def edition(self, rows: int) -> int:
         """A number that changes when `mend` changes any of the first `rows` rows; at first 0.

@@ -1,20 +1,28 @@
 """What is known of a task in advance."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from gymnasium import Env, Space
 from torch import Tensor
 
 from mbrl_il.errors import InputError
+from mbrl_il.goals import Goal
 from mbrl_il.spaces import Codec, action_codec
 from mbrl_il.window import Window
 
 MAX_TABLE_PAIRS = 5_000_000
 
 Rule = Callable[[Any, Any, Any], Any]  # batches of (s, a, s'), shaped like their spaces -> [B]
+
+
+class Quantities(NamedTuple):
+    """What is declared as discrete, and is treated as numbers."""
+
+    observations: tuple[int, ...] = ()  # columns
+    action: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,14 +37,22 @@ class Problem:
     _: KW_ONLY
     device: str = "cpu"
     window: Window | None = None  # with one, the observation space is that of its states
+    quantities: Quantities = Quantities()
+    goal: Goal | None = field(default=None, repr=False, compare=False)  # not stored
     observations: Codec = field(init=False, repr=False, compare=False)
     actions: Codec = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not 0 <= self.gamma < 1:
             raise InputError(f"gamma must be at least 0 and below 1, not {self.gamma}.")
-        object.__setattr__(self, "observations", Codec(self.observation_space, "obs", self.device))
-        object.__setattr__(self, "actions", action_codec(self.action_space, self.device))
+        columns, acts = self.quantities
+        actions = action_codec(self.action_space, self.device)
+        if acts:
+            actions = Codec(self.action_space, "action", self.device, actions.categorical)
+        object.__setattr__(
+            self, "observations", Codec(self.observation_space, "obs", self.device, columns)
+        )
+        object.__setattr__(self, "actions", actions)
         if self.window and not self.window.finite:
             self.observations.emphasis = self.window.emphasis()
 
@@ -58,6 +74,11 @@ class Problem:
         if window is None:
             return self.plain
         return replace(self, observation_space=window.space, window=window)
+
+    def counting(self, columns: Sequence[int] = (), action: bool = False) -> "Problem":
+        """The plain problem, with these `Quantities`."""
+        wanted = Quantities(tuple(columns), action)
+        return self.plain if wanted == self.quantities else replace(self.plain, quantities=wanted)
 
     @property
     def pairs(self) -> int:

@@ -18,7 +18,7 @@ def apply_rules(
 
     `obs` and `action` broadcast against `next_obs`. The values are the rule's and the gradients
     stay the model's, so a rule may be a step function or use NumPy. Of a state, it sees
-    only the observation.
+    only the observation. No step goes on from the horizon of a state's clock.
     """
     if problem.reward:
         given = _evaluate(problem, "reward", problem.reward, obs, action, next_obs)
@@ -26,6 +26,8 @@ def apply_rules(
     if problem.terminated:
         ended = _evaluate(problem, "terminated", problem.terminated, obs, action, next_obs)
         goes_on = 1 - ended + (goes_on - goes_on.detach())
+    if problem.window and problem.window.horizon:
+        goes_on = goes_on * ~problem.window.is_last(obs)
     return reward, goes_on
 
 

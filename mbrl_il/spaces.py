@@ -1,7 +1,7 @@
 """Gymnasium spaces as rows of float32 columns, the one form that every component sees."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -25,13 +25,21 @@ class Codec:
     """Converts between the values of a space and rows [..., width].
 
     A column holds one number in the space's own units. A `Discrete(3, start=10)` is one column
-    that holds 10, 11 or 12. `sizes` has the number of values of each column, or 0 for a `Box`.
+    that holds 10, 11 or 12. `sizes` has the number of values of each column, or 0 for a `Box`
+    and for the `quantities`: discrete columns that are treated as numbers, and rounded on leaving.
     """
 
     emphasis: Tensor | float = 1.0  # the scale of each continuous column as a network's input
 
-    def __init__(self, space: spaces.Space, role: str = "obs", device: str = "cpu") -> None:
+    def __init__(
+        self,
+        space: spaces.Space,
+        role: str = "obs",
+        device: str = "cpu",
+        quantities: Sequence[int] = (),
+    ) -> None:
         self.space, self.role, self.device = space, role, device
+        self.quantities = list(quantities)
         self._leaves = list(_leaves(space, (), role))
         self.width = sum(math.prod(_shape(leaf)) for _, leaf in self._leaves)
         if not 0 < self.width <= MAX_COLUMNS:
@@ -41,6 +49,7 @@ class Codec:
         low, high, sizes = np.concatenate([_bounds(leaf) for _, leaf in self._leaves], axis=1)
         if np.abs([low, high])[:, sizes > 0].max(initial=0) > MAX_EXACT_INTEGER:
             raise InputError(f"The {role} space {space} has integers beyond {MAX_EXACT_INTEGER}.")
+        sizes[self.quantities] = 0
         limits: Any = _within(low, high) if role == "action" else (low, high)
         self._low, self._high = limits
         self.low = torch.tensor(self._low, dtype=torch.float32, device=device)
@@ -110,7 +119,7 @@ class Codec:
     def structure(self, rows: Tensor) -> Any:
         """Rows as tensors shaped like the space: int64 where it is discrete."""
         return self._assemble(
-            rows, lambda part, leaf: part if isinstance(leaf, spaces.Box) else part.long()
+            rows, lambda part, leaf: part if isinstance(leaf, spaces.Box) else part.round().long()
         )
 
     def index(self, rows: Tensor) -> Tensor:

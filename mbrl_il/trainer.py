@@ -17,6 +17,8 @@ from mbrl_il.outliers import Screen
 from mbrl_il.problem import Problem
 from mbrl_il.process import seeded
 from mbrl_il.randomness import Rng, derive_rng
+from mbrl_il.relabelling import Pull, PulledModel, relabelled
+from mbrl_il.shielding.planners import ShieldedPlanner
 from mbrl_il.view import View, Viewed
 
 _STARTS, _STEPS = 32, 10
@@ -100,17 +102,20 @@ class Trainer:
         with self._stage("learn", index) as rng:
             self.screen.update()
             shown = self.shown
-            learned = self.learner.update(shown, self.plan.value, rng)
+            practice, pull = self._practice(shown, rng)
+            learned = self.learner.update(practice, self.plan.value, rng)
             self.model = self.learner.model()
             check_model(self.model, shown, self.problem, rng)
             self.masks.update(shown, rng)
 
         with self._stage("plan", index) as rng:
-            model = self.model
+            model = PulledModel(self.model, pull) if pull else self.model
             if masks := self.masks.masks(shown):
                 played = MaskedPolicy.of(self.problem, played_plan, played_model)
                 model = played.imagined(model, shown, masks)
-            planned = self.planner.update(model, shown, rng)
+            # A shield compares with what the baseline did, which was under the real goals.
+            starts = shown if isinstance(self.planner, ShieldedPlanner) else practice
+            planned = self.planner.update(model, starts, rng)
             self.plan = obeying(self.planner.plan(), self.model, masks)
 
         seconds, self._seconds = self._seconds, {"collect": 0.0}
@@ -128,6 +133,12 @@ class Trainer:
             data=shown,
             set_aside=self.screen.set_aside,
         )
+
+    def _practice(self, shown: Dataset, rng: Rng) -> tuple[Dataset, Pull | None]:
+        """`shown`, under other goals if the task has any. A table has no use for those."""
+        goal, window = self.problem.goal, self.problem.window
+        tabular = self.learner.one_shot or (window and window.finite)
+        return relabelled(shown, goal, rng) if goal and not tabular else (shown, None)
 
     @contextmanager
     def _stage(self, name: str, index: int) -> Iterator[Rng]:

@@ -35,17 +35,30 @@ class View:
         """The inverse of `as_json`. None gives the plain observations."""
         if not described:
             return View(plain)
-        sizes = described["window"]
+        plain, sizes = plain.counting(*described.get("quantities", ())), described["window"]
         window = Window(plain.observations, plain.actions, *sizes) if sizes else None
         return View(plain.through(window), dict(described["ignored"]))
 
     def as_json(self) -> dict[str, Any]:
         window = self.window.sizes if self.window else None
-        return {"window": window, "ignored": [list(each) for each in self.ignored.items()]}
+        described = {"window": window, "ignored": [list(each) for each in self.ignored.items()]}
+        columns, action = self.problem.quantities
+        return described | ({"quantities": [list(columns), action]} if columns or action else {})
 
     @property
     def is_plain(self) -> bool:
         return not (self.window or self.ignored)
+
+    @property
+    def only_counts(self) -> bool:
+        """Whether the window holds a clock and nothing of the past."""
+        window = self.window
+        return bool(window and not (window.past_observations or window.past_actions))
+
+    def midway(self, obs: Tensor) -> Tensor:
+        """What `recall` takes for the middle of an episode, if the window `only_counts`."""
+        state = torch.cat([obs, torch.full_like(obs[:, :1], 0.5)], -1)
+        return self.carry(state, self.problem.actions.example(len(obs)))
 
     def begin(self, obs: Tensor) -> Tensor:
         """The state at an episode's start."""
@@ -78,6 +91,11 @@ class View:
             return rows
         state = self.window.states(rows)
         reached = self.window.advance(state, rows.action, rows.next_obs)
+        if self.window.horizon:  # `apply_rules` ends the episode there, so that is no failure
+            last = self.window.is_last(state)
+            rows = replace(
+                rows, terminated=rows.terminated & ~last, truncated=rows.truncated | last
+            )
         return replace(rows, obs=state, next_obs=reached)
 
     def _gated(self, obs: Tensor) -> Tensor:

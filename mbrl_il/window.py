@@ -24,6 +24,8 @@ class Window:
         past_observations: How many are held.
         past_actions: Likewise.
         columns: Those of the observation whose past is held. By default all.
+        horizon: If every episode ends after this many steps, the last column counts up to it, as a
+            clock. Not on a finite problem.
     """
 
     def __init__(
@@ -33,11 +35,12 @@ class Window:
         past_observations: int,
         past_actions: int,
         columns: Sequence[int] | None = None,
+        horizon: int = 0,
     ) -> None:
         self.observations, self.actions = observations, actions
         self.past_observations, self.past_actions = past_observations, past_actions
         self.columns = list(range(observations.width) if columns is None else columns)
-        self.length = max(past_observations, past_actions)
+        self.horizon, self.length = horizon, max(past_observations, past_actions, horizon)
         self.finite = observations.finite and actions.finite
         owners = range(observations.width) if self.finite else observations.feature_columns
         self._held = [place for place, column in enumerate(owners) if column in self.columns]
@@ -60,7 +63,8 @@ class Window:
     @property
     def sizes(self) -> list:
         """The constructor's arguments after the codecs."""
-        return [self.past_observations, self.past_actions, self.columns]
+        sizes = [self.past_observations, self.past_actions, self.columns]
+        return [*sizes, self.horizon] if self.horizon else sizes
 
     @property
     def space(self) -> spaces.Space:
@@ -91,7 +95,7 @@ class Window:
         Successive changes are alike and add up, whereas actions may be independent.
         """
         seen, taken = max(self.past_observations, 1), max(self.past_actions, 1)
-        scales = torch.tensor([1, 1 / seen, taken**-0.5, 1 / self.length])
+        scales = torch.tensor([1, 1 / seen, taken**-0.5, 1 if self.horizon else 1 / self.length])
         counts = torch.tensor([len(self.observations.continuous), *self._parts[1:]])
         return scales.repeat_interleave(counts).to(self.observations.device)
 
@@ -120,6 +124,10 @@ class Window:
                 parts.append(entry[(index - lag).clamp(min=0)] * (age >= lag)[:, None])
         filled = (age / self.length).clamp(max=1)[:, None]
         return torch.cat([*parts, filled[:, : self._parts[-1]]], -1)
+
+    def is_last(self, state: Tensor) -> Tensor:
+        """Whether the step from `state` reaches the horizon."""
+        return state[..., -1] * self.length > self.horizon - 1.5
 
     def trend(self, state: Tensor) -> Tensor:
         """The last change of each continuous column of the observation, or 0 if it is not held."""

@@ -152,8 +152,10 @@ class Race:
         obs = [env.reset(seed=s)[0] for env, s in zip(self.envs, seeds, strict=True)]
         state, live, total = None, np.ones(EPISODES, bool), 0.0
         while live.any():
-            batch = concatenate(space, obs, create_empty_array(space, EPISODES))
-            actions, state = predict(batch, state, np.full(EPISODES, state is None))
+            batch: Any = create_empty_array(space, EPISODES)
+            actions, state = predict(
+                concatenate(space, obs, batch), state, np.full(EPISODES, state is None)
+            )
             for i in np.flatnonzero(live):
                 obs[i], reward, terminated, truncated, info = self.envs[i].step(actions[i])
                 live[i] = not (terminated or truncated)

@@ -56,6 +56,9 @@ class Settings:
         "auto", "N", "past steps that the agent remembers (default: auto, found from the data)"
     )
     ignore_useless: bool = _option(True, "", "ignore the channels that help to predict nothing")
+    quantities: bool | None = _option(
+        None, "BOOL", "find discrete columns that are quantities (default: unless you name parts)"
+    )
     learner: Any = _option(None, "NAME", "fits the model")
     model: Any = _option(None, "NAME", "the model that the learner fits")
     loss: Any = _option(None, "NAME", "what the learner minimises")
@@ -70,6 +73,7 @@ class Settings:
     )
     reward: Any = _option(None, "PATH", "a known reward function of (s, a, s') (default: learned)")
     terminated: Any = _option(None, "PATH", "a known termination function (default: learned)")
+    relabel_goals: bool = _option(True, "", "learn a goal task's reward from its compute_reward")
     baseline: Any = _option(
         None, "PATH", "your controller, to start from and to beat: an import path or a run folder"
     )

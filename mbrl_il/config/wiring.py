@@ -16,6 +16,7 @@ from mbrl_il.config.options import check_options, choices, keywords, takes_any_k
 from mbrl_il.config.settings import SLOTS, Settings
 from mbrl_il.core import Collector, Explorer, Model, ModelLearner, Planner, Policy
 from mbrl_il.errors import InputError, MbrlError
+from mbrl_il.goals import Goal
 from mbrl_il.imports import import_path, path_of
 from mbrl_il.learners.leader import OracleLearner
 from mbrl_il.policies import PlainPolicy
@@ -35,6 +36,7 @@ _CONTRACTS: dict[str, Any] = {
     "certificate": Tracker,
 }
 _CERTIFICATE = "mbrl_il.regret.certificate.Certificate"
+_AMPLE_VISITS = 20  # to each pair, with which a table needs no generalisation
 _PARTS = {"learner": ("model", "loss"), "collector": ("explorer", "explore_share")}
 
 
@@ -56,6 +58,8 @@ def make_problem(settings: Settings, env: Any) -> Problem:
     problem = Problem(*spaces, reward=reward, terminated=terminated, device=settings.device)
     gamma = defaults.options(problem)["run"]["gamma"] if settings.gamma is None else settings.gamma
     problem = replace(problem, gamma=gamma)
+    if settings.relabel_goals and not reward:
+        problem = replace(problem, goal=Goal.of(env, problem.observations))
     # A prime number of rows, so that a rule that mistakes the batch axis does not pass by luck.
     obs, action = problem.observations.example(13), problem.actions.sample((13,), rng)
     apply_rules(problem, obs, action, obs, action[:, 0], action[:, 0])
@@ -68,6 +72,7 @@ def fill_defaults(settings: Settings, problem: Problem, budget: int) -> Settings
     if settings.model is not None:
         names["learner"] = "leader"
     names["round_steps"] = "table" if problem.suits_table(budget) else "network"
+    names["quantities"] = _may_count(settings, problem, budget)
     explorer = names.pop("explorer")
     if settings.baseline is not None and explorer == "curious":
         explorer = "noisy"  # the unknown is where a limit that nobody listed lies
@@ -76,6 +81,17 @@ def fill_defaults(settings: Settings, problem: Problem, budget: int) -> Settings
     if "explorer" not in options and _takes(factory, "explorer"):
         filled = replace(filled, **_merged(filled, {"explorer": explorer}))
     return replace(filled, **complete_components(filled.options(), problem))
+
+
+def _may_count(settings: Settings, problem: Problem, budget: int) -> bool:
+    """Whether to look for quantities: not if anything was chosen for the spaces as they are."""
+    named = (
+        _name_and_options("", getattr(settings, slot))[0] for slot in SLOTS if slot != "explorer"
+    )
+    bound = settings.baseline, settings.limits, settings.simulator, settings.certificate
+    ample = 0 < _AMPLE_VISITS * problem.pairs <= budget
+    logs_alone = settings.logs is not None and not settings.steps
+    return not (ample or logs_alone) and all(choice is None for choice in (*named, *bound))
 
 
 def complete_components(config: dict[str, Any], problem: Problem) -> dict[str, Any]:

@@ -52,7 +52,8 @@ class Dependence:
     """Regressions on a sample of plain `rows`, which are in the order in which they were taken.
 
     The targets are the change of each feature of the observation, the reward and termination.
-    Last come the flags of the action mask, if any, which no model predicts.
+    Last come the flags of the action mask, if any, which no model predicts. With `clocked`, the
+    step's number in its episode is part of the present.
 
     Attributes:
         columns: The column of the observation behind each target, or `OUTCOME`.
@@ -60,7 +61,7 @@ class Dependence:
         deepest: How far back it can look.
     """
 
-    def __init__(self, rows: Transitions, problem: Problem) -> None:
+    def __init__(self, rows: Transitions, problem: Problem, *, clocked: bool = False) -> None:
         self.problem, self.rows, self.sample = problem, rows, Sample(rows, _ROWS)
         self.columns = [*problem.observations.feature_columns, OUTCOME, OUTCOME]
         sampled = self.sample.of(rows)
@@ -74,6 +75,8 @@ class Dependence:
             np.array([Variable(bool(acts), column, 0) for column in codec.feature_columns])
             for acts, codec in enumerate((problem.observations, problem.actions))
         ]
+        clock = np.array([Variable(False, OUTCOME, 0)]), self.sample.ages[None].astype(float)
+        self._clock = [clock] if clocked else []
         longest = int(self.sample.ages.max())
         self.deepest = Lags(
             *(
@@ -90,7 +93,7 @@ class Dependence:
         if (target, lags) not in self._findings:
             if lags not in self._regressions:
                 names, variables, mixed = self._variables(lags)
-                sizes = mixed, sum(self._widths)
+                sizes = mixed, sum(self._widths) + len(self._clock)
                 made = [Regression(variables, half, *sizes) for half in self.sample.halves]
                 self._regressions[lags] = names, made
             names, regressions = self._regressions[lags]
@@ -178,7 +181,7 @@ class Dependence:
         seen = [self._lagged(False, lag) for lag in range(lags.observations + 1)]
         taken = [self._lagged(True, lag) for lag in range(lags.actions + 1)]
         changes = [(old[0], new[1] - old[1]) for new, old in zip(seen, seen[1:], strict=False)]
-        mixed = [taken[0], seen[0], *changes[: near[0]], *taken[1 : 1 + near[1]]]
+        mixed = [*self._clock, taken[0], seen[0], *changes[: near[0]], *taken[1 : 1 + near[1]]]
         blocks = [*mixed, *changes[near[0] :], *taken[1 + near[1] :], *seen[1:] * levels]
         variables = standardised(np.concatenate([values for _, values in blocks])).astype("f")
         names = np.concatenate([block for block, _ in blocks])

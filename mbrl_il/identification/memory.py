@@ -1,7 +1,7 @@
 """Whether the past predicts what the present does not, and how much of it is needed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, partial
 
 import numpy as np
@@ -16,7 +16,7 @@ _LEAST_IN_NOISE = 4
 _LADDER = (1, 2, 3, 4, 6, 8, 12, LONGEST)
 # Shares of a target's variance: one that is worth a window, and one that is worth a longer one.
 NOTABLE, FINE = 0.01, 0.001
-_ALIKE, _BETTER, _FAR_BETTER = 1.1, 1.25, 3.0  # factors on a held-out error
+_ALIKE, BETTER, _FAR_BETTER = 1.1, 1.25, 3.0  # factors on a held-out error
 _MOST_NETWORKS = 2
 
 
@@ -51,13 +51,19 @@ class Regressed(Evidence):
 
     Args:
         model_errors: Gives `Dependence.model_errors` of that model.
+        skipped: Columns that are no evidence, however hard they are to predict.
     """
 
     def __init__(
-        self, dependence: Dependence, model_errors: Callable[[], np.ndarray], rng: Rng
+        self,
+        dependence: Dependence,
+        model_errors: Callable[[], np.ndarray],
+        rng: Rng,
+        skipped: Collection[int] = (),
     ) -> None:
         self.dependence, self._model_errors = dependence, cache(model_errors)
-        self.targets = range(dependence.predicted)
+        predicted = enumerate(dependence.columns[: dependence.predicted])
+        self.targets = [target for target, column in predicted if column not in skipped]
         self._network_errors = cache(partial(dependence.network_errors, rng=rng))
 
     def lacks(self, lags: Lags, floor: float = NOTABLE) -> bool:
@@ -65,10 +71,10 @@ class Regressed(Evidence):
         for target in self.targets:
             own, model = self._errors(target, lags), self._model_errors()[target]
             # Most searches of the past can be spared, since not even a perfect fit would do.
-            least = _BETTER if improvement(model, 0, floor) > _BETTER else _FAR_BETTER
+            least = BETTER if improvement(model, 0, floor) > BETTER else _FAR_BETTER
             if improvement(own, 0, floor) > least:
                 best = self._errors(target, self.dependence.deepest)
-                needed = _BETTER if improvement(model, best, floor) > _BETTER else _FAR_BETTER
+                needed = BETTER if improvement(model, best, floor) > BETTER else _FAR_BETTER
                 if (factor := improvement(own, best, floor)) > needed:
                     suspects.append((factor / needed, target, needed))
         return any(
@@ -100,7 +106,7 @@ class Regressed(Evidence):
         # A state follows from past observations only with the actions between them.
         for taken in range(seen, LONGEST):
             pairs = zip(errors(seen, taken), errors(seen, LONGEST), strict=True)
-            if all(improvement(*pair, FINE) <= _BETTER for pair in pairs):
+            if all(improvement(*pair, FINE) <= BETTER for pair in pairs):
                 return Lags(seen, taken)
         return Lags(seen, LONGEST)
 
@@ -131,9 +137,8 @@ class Regressed(Evidence):
         return [
             target
             for target in self.targets
-            if improvement(errors := self._errors(target, lags), 0, NOTABLE) > _BETTER
-            and improvement(errors, self._errors(target, self.dependence.deepest), NOTABLE)
-            > _BETTER
+            if improvement(errors := self._errors(target, lags), 0, NOTABLE) > BETTER
+            and improvement(errors, self._errors(target, self.dependence.deepest), NOTABLE) > BETTER
         ]
 
     def _errors(self, target: int, lags: Lags) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Chooses a run's `View`, and changes its mind as the data grows."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -9,8 +10,11 @@ from mbrl_il.data import Transitions
 from mbrl_il.errors import InputError
 from mbrl_il.identification.counts import Counted
 from mbrl_il.identification.dependence import Dependence
+from mbrl_il.identification.echoes import echoes
 from mbrl_il.identification.held_out import Lags
+from mbrl_il.identification.horizon import hidden_horizon
 from mbrl_il.identification.memory import LONGEST, Evidence, Regressed
+from mbrl_il.identification.quantities import quantities
 from mbrl_il.identification.relevance import relevant, untestable
 from mbrl_il.metrics import Row
 from mbrl_il.outliers import sound_rows
@@ -19,7 +23,7 @@ from mbrl_il.randomness import Rng
 from mbrl_il.view import View
 from mbrl_il.window import Window
 
-MEMORY_KEYS = (*Lags._fields, "columns")  # in the order of `Window.sizes`
+MEMORY_KEYS = (*Lags._fields, "columns", "horizon")  # in the order of `Window.sizes`
 MORE_MEMORY = "More memory would help, but"
 _FIRST_LOOK, _GROWTH = 100, 1.4  # rows, and their factor between looks
 _FEWEST_ROWS = 96
@@ -47,9 +51,12 @@ class Perception:
 
     Args:
         memory: "auto", a number of past steps, or a mapping of `observations` and `actions` to a
-            number each, which may also name the `columns` whose past is held.
+            number each, which may also name the `columns` whose past is held, and the
+            `horizon` of a clock.
         gates: Whether to ignore the channels that matter to nothing.
         least: The shortest window that "auto" may choose.
+        time_limit: Where episodes are cut from outside the env.
+        finds_quantities: Whether discrete columns may come to be treated as numbers.
 
     Attributes:
         kept: Columns that are never ignored.
@@ -63,12 +70,16 @@ class Perception:
         *,
         gates: bool = True,
         least: Lags | None = None,
+        time_limit: float = math.inf,
+        finds_quantities: bool = False,
     ) -> None:
+        self.time_limit, self.finds_quantities = time_limit, finds_quantities
         self.problem, self.auto, self.kept = problem, memory == "auto", set[int]()
         self.counts = problem.suits_table()
         self.gates = gates and not 0 < problem.pairs <= MAX_TABLE_PAIRS
-        self.least, columns = (least or Lags(), None) if self.auto else _given(memory, problem)
-        self.view, self.findings = View(self._through(self.least, columns)), Findings()
+        self._first = (least or Lags(), None, 0) if self.auto else _given(memory, problem)
+        self.least = self._first[0]
+        self.view, self.findings = View(_through(problem, *self._first)), Findings()
 
     def as_json(self) -> dict[str, Any]:
         return {"view": self.view.as_json(), "findings": asdict(self.findings)}
@@ -82,20 +93,33 @@ class Perception:
 
     def look(self, rows: Transitions, model: Model, rng: Rng) -> View:
         """The view that the plain `rows` call for. `model` was trained on them, in today's."""
-        problem, view, found = self.problem, self.view, self.findings
-        found.rows, rows = len(rows), sound_rows(rows, problem)
+        view, found = self.view, self.findings
+        found.rows, rows = len(rows), sound_rows(rows, self.problem)
         if len(rows) < _FEWEST_ROWS:
             return view
+        declared, problem = self.problem, view.problem.plain
+        if self.finds_quantities and not found.refusal:
+            counted = quantities(rows, declared, problem.quantities, table=self.counts)
+            if counted != problem.quantities:  # the rest needs a model that knows of them
+                found.wanted, found.markov = [0, 0], True
+                return View(_through(declared.counting(*counted), *self._first), view.ignored)
         evidence: Evidence
-        if self.counts:
+        horizon, repeats = _horizon(view.window), set[int]()
+        if self.counts and not problem.quantities.action:
             evidence, ignored = Counted(rows, problem), {}
         else:
             dependence = Dependence(rows, problem)
             ignored = self._ignored(dependence) if self.gates else {}
             if ignored:  # they would spoil the fits to the present, and the past would seem to help
                 dependence = Dependence(View(problem, ignored).states(rows), problem)
+            # A horizon stands until an episode outlasts it.
+            if self.auto and not (found.refusal or problem.pairs or rows.ages().max() < horizon):
+                horizon = hidden_horizon(dependence, self.time_limit)
+            if horizon:
+                dependence = Dependence(dependence.rows, problem, clocked=True)
+            repeats = echoes(rows)
             errors = partial(dependence.model_errors, model, view, rng)
-            evidence = Regressed(dependence, errors, rng)
+            evidence = Regressed(dependence, errors, rng, repeats)
         held, wanted = _lags(view.window), Lags(*found.wanted)
         # Less is asked of memory to stay than to come, or a borderline case would flicker.
         found.markov = not (evidence.hints() if any(wanted) else evidence.lacks(Lags()))
@@ -107,11 +131,12 @@ class Perception:
         found.wanted = list(wanted)
         found.short = not found.markov and (not any(lags) or evidence.lacks(lags))
         found.delays = [] if found.markov else [list(each) for each in evidence.delays().items()]
-        columns = [column for column in range(problem.observations.width) if column not in ignored]
+        columns = sorted({*range(problem.observations.width)} - {*ignored} - repeats)
         # A channel that surely matters must not stay out of the window.
-        missed = self.auto and view.window and {*found.relevant} - {*view.window.columns}
-        if lags != held or (missed and lags.observations and not found.refusal):
-            return View(self._through(lags, columns), ignored)
+        missed = self.auto and view.window and {*found.relevant} - repeats - {*view.window.columns}
+        resized = (lags, horizon) != (held, _horizon(view.window))
+        if resized or (missed and lags.observations and not found.refusal):
+            return View(_through(problem, lags, columns, horizon), ignored)
         return view if ignored == view.ignored else View(view.problem, ignored)
 
     def refuse(self, why: str) -> None:
@@ -120,12 +145,13 @@ class Perception:
 
     def row(self) -> Row:
         """For the round's row. It is empty while the observation has been found fit as it is."""
-        if self.view.is_plain and self.findings.markov:
+        if self.view.is_plain and self.findings.markov and not any(self.view.problem.quantities):
             return {}
         lags = _lags(self.view.window)
         return {
             "memory/observations": lags.observations,
             "memory/actions": lags.actions,
+            **({"memory/horizon": horizon} if (horizon := _horizon(self.view.window)) else {}),
             "memory/markov": self.findings.markov,
             "memory/too_short": self.findings.short,
             "memory/ignored": len(self.view.ignored),
@@ -144,10 +170,6 @@ class Perception:
             return {}
         return {c: self.view.ignored.get(c, float(rows.obs[:, c].median())) for c in idle}
 
-    def _through(self, lags: Lags, columns: list[int] | None) -> Problem:
-        codecs = self.problem.observations, self.problem.actions
-        return self.problem.through(Window(*codecs, *lags, columns) if any(lags) else None)
-
     def _sentences(self, lags: Lags) -> list[str]:
         found, problem, said = self.findings, self.problem, []
         if found.wanted[0]:
@@ -165,12 +187,17 @@ class Perception:
             kinds = zip(lags, ("observation", "action"), strict=True)
             past = " and ".join(_count(count, f"past {kind}") for count, kind in kinds if count)
             said.append(f"The agent remembers {past}.")
+        if horizon := _horizon(self.view.window):
+            said.append(f"Episodes end after {horizon} steps, so the agent counts its steps.")
+        codecs = self.view.problem.plain.observations, self.view.problem.actions
+        if counted := [codec.names[column] for codec in codecs for column in codec.quantities]:
+            said.append(f"Treated as quantities, not as categories: {_listed(counted)}.")
         if found.short:
             said.append(f"{MORE_MEMORY} {self._obstacle()}")
         if ignored := [problem.observations.names[column] for column in self.view.ignored]:
-            more = f" and {len(ignored) - _NAMED} more" if len(ignored) > _NAMED else ""
-            names = ", ".join(ignored[:_NAMED])
-            said.append(f"Ignored, for helping to predict nothing that matters: {names}{more}.")
+            said.append(
+                f"Ignored, for helping to predict nothing that matters: {_listed(ignored)}."
+            )
         return said
 
     def _obstacle(self) -> str:
@@ -178,14 +205,20 @@ class Perception:
             return self.findings.refusal
         if not self.auto:
             return 'the option memory fixes it. Raise that, or leave it at "auto".'
-        if self.problem.pairs:
+        if self.view.problem.pairs:
             return "the table would be too large. To use networks, declare the spaces as a Box."
         return f"it goes no further than {LONGEST} steps by itself. Give memory a number of steps."
 
 
-def _given(memory: Any, problem: Problem) -> tuple[Lags, list[int] | None]:
+def _given(memory: Any, problem: Problem) -> tuple[Lags, list[int] | None, int]:
     parts = dict(memory) if isinstance(memory, dict) else dict.fromkeys(Lags._fields, memory)
     columns, counts = parts.pop("columns", None), range(_LONGEST_GIVEN + 1)
+    horizon = parts.pop("horizon", 0)
+    if type(horizon) is not int or horizon < 0 or (horizon and problem.pairs):
+        raise InputError(
+            "The horizon of memory must be a number of steps, and needs a Box among the spaces. "
+            f"It is {horizon!r}."
+        )
     if parts.keys() - {*Lags._fields} or not all(
         type(count) is int and count in counts for count in parts.values()
     ):
@@ -198,11 +231,25 @@ def _given(memory: Any, problem: Problem) -> tuple[Lags, list[int] | None]:
         isinstance(columns, list) and columns and all(column in known for column in columns)
     ):
         raise InputError(f"The columns of memory must be a list from 0 to {known[-1]}: {columns}.")
-    return Lags(**parts), columns and sorted({*columns})
+    return Lags(**parts), columns and sorted({*columns}), horizon
+
+
+def _through(plain: Problem, lags: Lags, columns: list[int] | None, horizon: int) -> Problem:
+    window = Window(plain.observations, plain.actions, *lags, columns, horizon)
+    return plain.through(window if any(lags) or horizon else None)
 
 
 def _lags(window: Window | None) -> Lags:
     return Lags(window.past_observations, window.past_actions) if window else Lags()
+
+
+def _horizon(window: Window | None) -> int:
+    return window.horizon if window else 0
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more
 
 
 def _count(number: int, noun: str) -> str:

@@ -53,6 +53,7 @@ def untestable(rows: Transitions, problem: Problem) -> set[int]:
     The rows hold too few of their values to show that they do not matter.
     """
     columns = set(((rows.next_obs != rows.obs).float().mean(0) < 0.25).nonzero()[:, 0].tolist())
+    columns |= set(problem.goal.achieved if problem.goal else ())
     if problem.reward or problem.terminated:
         some = rows[:: 1 + len(rows) // _PROBED_ROWS]
         swapped = (

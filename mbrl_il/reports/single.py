@@ -245,7 +245,7 @@ def _replayed(run: Record, plot: _Plotter) -> tuple[Html, Html]:
         unseen = len(rows) - seen >= _FEWEST_UNSEEN
         first = max(seen * unseen, len(rows) - _MOST_ROWS)
         errors = rollout_errors(
-            agent.model, states_of(agent, rows, first, len(rows)), agent.problem
+            agent.model, states_of(agent, rows, first, len(rows)), agent.view.problem.plain
         )
         source = "steps it had not seen" if unseen else "its own training steps"
         episode = trends(agent, rows, first, run.config, source)

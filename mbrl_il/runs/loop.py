@@ -65,7 +65,12 @@ class Loop:
         with self.computing():
             guards = self._safeguards = Safeguards(settings, problem)
         self._perception = Perception(
-            problem, settings.memory, gates=settings.ignore_useless, least=guards.least_window
+            problem,
+            settings.memory,
+            gates=settings.ignore_useless,
+            least=guards.least_window,
+            time_limit=self.system.episode_limit,
+            finds_quantities=bool(settings.quantities),
         )
         with self.computing():
             self.parts = Parts(
@@ -302,7 +307,7 @@ class Loop:
         return Agent(*parts, data=self.data, metrics=self.rows, view=self.parts.view)
 
     def round_steps(self, taken: int) -> int:
-        choice = self.settings.round_steps
+        choice = self.parts.settings.round_steps
         return choice if isinstance(choice, int) else round_schedule(choice == "table")(taken)
 
     def computing(self) -> AbstractContextManager:

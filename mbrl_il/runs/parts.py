@@ -1,6 +1,7 @@
 """A run's components. They are built for one window, so a new window gets new ones."""
 
 from mbrl_il.collectors.episodes import Curious, EpisodeCollector, Noisy, Uniform
+from mbrl_il.config.refitting import refitted
 from mbrl_il.config.settings import Settings
 from mbrl_il.config.wiring import build_components, shipped_only
 from mbrl_il.data import Dataset, Transitions
@@ -37,6 +38,7 @@ class Parts:
         logs: Transitions | None,
         safeguards: Safeguards,
     ) -> None:
+        self._declared, settings = settings, refitted(settings, view.problem)
         self.settings, self.view, self.system = settings, view, system
         self.data, self.logs, problem = data, logs, view.problem
         self.components = build_components(settings, problem, system.env)
@@ -86,10 +88,10 @@ class Parts:
 
     def through(self, view: View) -> "Parts":
         """Untrained components for `view`."""
-        if view.is_plain and self.view.is_plain:
+        if view.is_plain and self.view.is_plain and view.problem is self.view.problem:
             self.view = view
             return self
-        return Parts(self.settings, view, self.system, self.data, self.logs, self.safeguards)
+        return Parts(self._declared, view, self.system, self.data, self.logs, self.safeguards)
 
     def caught_up(self, view: View, seed: int) -> "Parts":
         """Components for `view` that know all the data: these, if they can be kept.
@@ -106,7 +108,7 @@ class Parts:
             if share_state(parts.components, self.components):
                 raise UnfitError("a component was given already built. Give its class instead.")
             if self.settings.rehearse and not shipped_only(self.settings):  # for the explorer
-                rehearse(self.settings, view.problem, parts.components, _REHEARSED_STEPS)
+                rehearse(parts.settings, view.problem, parts.components, _REHEARSED_STEPS)
             parts.start_ahead()
             trainer = Trainer(
                 view.problem, parts.learner, parts.planner, Dataset(), seed, view, parts.masks

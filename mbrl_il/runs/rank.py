@@ -128,6 +128,7 @@ def _expert_options(
         "steps": steps,
         "eval_episodes": 0,
         "track_regret": False,
+        "quantities": False,
         "round_steps": max(math.ceil(steps / rounds), 50),
     }
     if expert is not None:
@@ -135,7 +136,7 @@ def _expert_options(
             raise InputError("Give an expert, or a planner to learn one with, but not both.")
         chosen |= {"planner": partial(BroughtPolicy, expert=expert), "ignore_useless": False}
         if isinstance(agent := resolved(expert), Agent) and agent.view.window:
-            chosen["memory"] = dict(zip(MEMORY_KEYS, agent.view.window.sizes, strict=True))
+            chosen["memory"] = dict(zip(MEMORY_KEYS, agent.view.window.sizes, strict=False))
     return chosen
 
 

@@ -239,7 +239,10 @@ class Run:
             with self._loop.computing():
                 steps = int(min(self._loop.round_steps(0), left))
                 rehearse(
-                    self.settings, self._loop.parts.view.problem, self._loop.parts.components, steps
+                    self._loop.parts.settings,
+                    self._loop.parts.view.problem,
+                    self._loop.parts.components,
+                    steps,
                 )
 
     def _new_folder(self, out: Any) -> Path | None:

@@ -72,6 +72,7 @@ def _borrowed(controller: Controller) -> Borrowed | None:
     source, problem = controller.source, controller.problem
     if isinstance(source, Agent):
         usable = source.problem.device == problem.device and not isinstance(source.policy, Carrier)
+        usable &= not source.view.problem.quantities.action  # only `predict` rounds those
         return Borrowed(source.policy, source.view) if usable else None
     base = sys.modules.get("stable_baselines3.common.base_class")  # loaded if it is theirs
     if not (base and isinstance(source, base.BaseAlgorithm)) or controller.memory:

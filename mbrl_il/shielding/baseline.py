@@ -153,7 +153,7 @@ class Controller:
                 "give its usual action."
             )
         if window := getattr(getattr(self.source, "view", None), "window", None):
-            return window.length
+            return max(window.past_observations, window.past_actions, 1)
         short = problem.through(Window(problem.observations, problem.actions, 1, 1))
         return 1 if BaselineCopy(short, 1, rows).linear else 2
 

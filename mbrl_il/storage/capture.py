@@ -144,10 +144,12 @@ class Capture:
                 return ["space", kind.__name__, self._each(getattr(thing, n) for n in names)]
         if isinstance(thing, Problem):
             parts = thing.plain.observation_space, thing.action_space, thing.gamma
-            window = [thing.window.sizes] if thing.window else []
-            return ["problem", self._each([*parts, thing.reward, thing.terminated]), *window]
+            more = [thing.window.sizes if thing.window else None, list(thing.quantities)]
+            more = more if any(thing.quantities) else more[: bool(thing.window)]
+            return ["problem", self._each([*parts, thing.reward, thing.terminated]), *more]
         if isinstance(thing, Codec):
-            return ["codec", self.encode(thing.space), thing.role]
+            more = [thing.quantities] if thing.quantities else []
+            return ["codec", self.encode(thing.space), thing.role, *more]
         if isinstance(thing, torch.Generator | np.random.Generator | random.Random):
             return self._generator(thing)
         if isinstance(thing, np.random.RandomState):

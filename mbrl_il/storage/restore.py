@@ -216,15 +216,19 @@ class Restore:
             return kind(list(arguments["spaces"].items()))
         return kind(**arguments)
 
-    def _make_problem(self, nodes: list, window: list | None = None) -> Problem:
+    def _make_problem(
+        self, nodes: list, window: list | None = None, quantities: Any = ()
+    ) -> Problem:
         lacking = len(self.missing)
         observations, actions, gamma, *rules = map(self.decode, nodes)
         del self.missing[lacking:]  # a policy acts without the rules
-        plain = Problem(observations, actions, gamma, *rules, device=self.device)
+        plain = Problem(observations, actions, gamma, *rules, device=self.device).counting(
+            *quantities
+        )
         return plain.through(Window(plain.observations, plain.actions, *window) if window else None)
 
-    def _make_codec(self, node: Any, role: str) -> Codec:
-        return Codec(self.decode(node), role, self.device)
+    def _make_codec(self, node: Any, role: str, quantities: Any = ()) -> Codec:
+        return Codec(self.decode(node), role, self.device, quantities)
 
     def _make_text(self, library: str, text: str) -> Any:
         if library == "torch":

@@ -58,6 +58,8 @@ KINDS: dict[str, tuple[str, str]] = {
     "given-models": ("models.mixture:_Shared", "given"),
     "stepped-env": ("simulators.mixture:_SteppedEnv", "problem stepper"),
     "env-model": ("simulators.env_model:EnvModel", "problem"),
+    "pulled-model": ("relabelling:PulledModel", "model pull"),
+    "pull": ("relabelling:Pull", "achieved desired radius strength"),
     # Action masks
     "masked-policy": ("masking.policy:MaskedPolicy", "policy masks ranking greedy"),
     "masked-model": ("masking.model:MaskedModel", "model masks ranking cost"),

@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from scipy.optimize import differential_evolution
+from scipy.optimize import minimize
 
 _MOTOR = "Cont-CC-PMSM-v0"
 
@@ -39,8 +39,11 @@ def base_stock_return(seeds: range) -> float:
 
         return _mean_return(env, lambda: order, seeds)
 
-    options = {"rng": 0, "popsize": 5, "maxiter": 20, "polish": False}
-    best = differential_evolution(lambda x: -mean_return(x, range(8)), [(0, 400)] * 3, **options)
+    usual = chain.dist_param["mu"] * (chain.lead_time + 1.0)  # the demand until an order arrives
+    options = {"maxfev": 80}
+    best = minimize(
+        lambda x: -mean_return(x, range(30)), usual, method="Nelder-Mead", options=options
+    )
     return mean_return(best.x, seeds)
 
 

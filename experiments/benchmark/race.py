@@ -66,7 +66,7 @@ SUITES = {
     },
     # The first two marks are the returns of classical controllers, which `plants` measures.
     "plants": {
-        "inventory": Task(375, 3000, 3000, 500, make=plants.inventory),
+        "inventory": Task(373, 3000, 3000, 500, make=plants.inventory),
         "motor": Task(-2.7, 5000, 5000, 500, make=plants.motor),
         "reach": Task(0.95, 1000, 1000, 100, make=plants.reach, score="is_success"),
     },

@@ -7,6 +7,8 @@ from statistics import median
 from mbrl_il.data import Transitions
 from mbrl_il.diagnosis.course import Course
 from mbrl_il.gain import Gain
+from mbrl_il.identification.held_out import Lags
+from mbrl_il.identification.memory import LONGEST
 from mbrl_il.identification.perception import MORE_MEMORY
 from mbrl_il.metrics import Row
 from mbrl_il.problem import Problem
@@ -34,24 +36,29 @@ class Case:
         steps: All the data in order, as states.
         rows: Those of the rounds so far, with this one's last.
         kept: The round of the agent that the run would return.
+        chooses_memory: Whether the run may take what memory its data calls for.
     """
 
     problem: Problem
     steps: Transitions
     rows: list[Row]
     kept: int
+    chooses_memory: bool
 
     def evident(self) -> Verdict | None:
         """What no trial of the policy could change."""
-        if found := self.memory() or self._exact() or self._young():
+        if found := self._memory() or self._exact() or self._young():
             return found
         if blind := self._no_signal():  # a wrong model also misleads the explorer
             return self.model(readings=True) or self._same_actions() or blind
         return self.model()
 
-    def memory(self) -> Verdict | None:
+    def _memory(self) -> Verdict | None:
         row = self.rows[-1]
-        if not row.get("memory/too_short"):
+        held = max(row.get(f"memory/{kind}", 0) for kind in Lags._fields)
+        # With noisy sensors, a still longer past may always predict a little better.
+        enough = self.chooses_memory and 0 < held < LONGEST and not self.problem.pairs
+        if enough or not row.get("memory/too_short"):
             return None
         found, *advice = row["memory/finding"].partition(MORE_MEMORY)
         evidence = f"A longer past predicts better on held-out parts of the {self.count}. {found}"

@@ -14,17 +14,17 @@ from mbrl_il.randomness import Rng, normal
 Act = Callable[[Tensor, int], Tensor]  # from states, and the steps since the start, to actions
 _CANDIDATES, _ELITES, _REFINEMENTS = 48, 6, 4
 _KNOTS, _FIRST_SPREAD = 8, 1.5
-_ENDED = 1e-4
+_ENDED = 0.004  # a chance of going on that is not worth following
 
 
 class Played(NamedTuple):
     reward: Tensor  # [steps, B], times the chance that the step is reached
     reached: Tensor  # [steps, B]: that chance
-    obs: list[Tensor]  # after each step, until all have ended
+    obs: list[Tensor]  # after each step, until it stopped
 
 
 def play(model: Model, act: Act, obs: Tensor, steps: int, rng: Rng) -> Played:
-    """Unlike a planner's rollout it may be long, so it stops once all have ended."""
+    """Unlike a planner's rollout it may be long, so it stops once nearly all have ended."""
     played = Played(obs.new_zeros(steps, len(obs)), obs.new_zeros(steps, len(obs)), [])
     alive = obs.new_ones(len(obs))
     for time in range(steps):
@@ -33,7 +33,7 @@ def play(model: Model, act: Act, obs: Tensor, steps: int, rng: Rng) -> Played:
         alive = alive * step.continues
         obs = step.next_obs.where(alive[:, None] > _ENDED, obs)  # past its end, it may diverge
         played.obs.append(obs)
-        if alive.max() <= _ENDED:
+        if alive.mean() <= _ENDED:
             break
     return played
 

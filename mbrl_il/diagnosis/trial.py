@@ -14,6 +14,7 @@ from mbrl_il.policies import UniformPolicy
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng
 from mbrl_il.regret.coverage import recent
+from mbrl_il.shielding.replay import episode_steps
 
 _LONGEST, _SHORT = 200, 48  # steps of an imagined episode, and of a search or a real stretch
 _EPISODES, _STARTS, _REPEATS, _STRETCHES = 16, 12, 4, 32
@@ -116,7 +117,7 @@ class Trial:
 
     @cached_property
     def real(self) -> Pair | None:
-        """Against the recent on-policy stretches, from their starts. It is a step's reward."""
+        """Against the recent on-policy stretches, from their starts. The returns are totals."""
         if not len(places := recent(self.rows)[-_STRETCHES * _SHORT * self._factor :]):
             return None
         rows = self.rows[int(places[0]) :]
@@ -129,7 +130,8 @@ class Trial:
         def total(column: Tensor) -> Tensor:
             return rows.reward.new_zeros(len(first)).index_add_(0, stretch, column.float())
 
-        lengths, kept = stretch.bincount(), ~rows.exploratory[first]
+        lengths = stretch.bincount()
+        kept = (~rows.exploratory[first]).nonzero()[-_STRETCHES * self._factor :, 0]
         # The policy may last longer than a real stretch that terminated.
         left = (self._length - rows.step[first].clamp(min=0) % self._length).clamp(max=_SHORT)
         spans = torch.where(total(rows.terminated) > 0, left.maximum(lengths), lengths)[kept]
@@ -138,7 +140,7 @@ class Trial:
         imagined = played.reward.view(_SHORT, _REPEATS, -1).mean(1).cumsum(0)
         imagined = imagined.gather(0, spans[None] - 1)[0]
         returns = (each * len(spans) for each in (imagined, total(rows.reward)[kept]))
-        return _pair(*returns, int(spans.sum()))
+        return _pair(*returns, int(lengths[kept].sum()))
 
     @cached_property
     def _episodes(self) -> Played:
@@ -161,8 +163,7 @@ class Trial:
 
     @cached_property
     def _length(self) -> int:
-        cut = self.rows.ages()[self.rows.truncated]
-        return min(self.limit or (int(cut.max()) + 1 if len(cut) else _LONGEST), _LONGEST)
+        return min(episode_steps(self.rows, self.limit), _LONGEST)
 
     @cached_property
     def _resets(self) -> Tensor:

@@ -14,6 +14,7 @@ _FEW_ROUNDS = 3
 _SURE, _LIKELY = 2.0, 1.5  # standard errors
 # These are shares of the most that any way to act is known to gain over plain play.
 _SHORTFALL, _IMPROVING, _DISAGREES, _RISE = 0.2, 0.25, 0.3, 0.1
+_HARDLY_BEGUN = 0.75  # a shortfall beside which a change in the policy is no progress
 
 
 @dataclass
@@ -74,7 +75,8 @@ class TriedCase(Case):
 
     def _planner(self) -> Verdict | None:
         """Only once it has had time to use a sound model that no longer changes much."""
-        early = self.rows[-1]["round"] < _FEW_ROUNDS or self._learning or self._improving
+        rising = self._improving and self.shortfall < _HARDLY_BEGUN
+        early = self.rows[-1]["round"] < _FEW_ROUNDS or self._learning or rising
         if early or self.misfit("model") > SERIOUS:
             return None
         if self._falls_short:
@@ -116,7 +118,7 @@ class TriedCase(Case):
         """On steps that the model had not seen: those of each round, and of the closing test."""
         row, limit, plain = self.rows[-1], _DISAGREES * self._unit, self.trial.plain
         gap, error = (row.get(f"estimate/step_gap{end}") or 0 for end in ("", "_error"))
-        if not (abs(gap) - _SURE * error <= limit and error <= limit):
+        if not (abs(gap) - _SURE * error <= limit and _SURE * error <= self._unit):
             return (
                 f"On steps that the model had not seen, its return was off by {-gap:+.3g} ± "
                 f"{_SURE * error:.2g} a step, where a policy can gain {self._unit:.3g}."
@@ -175,7 +177,7 @@ class TriedCase(Case):
 
     @staticmethod
     def _earns(pair: Pair) -> str:
-        return f"In the model, the policy earns {pair.policy:.4g} in {pair.steps} steps"
+        return f"In the model, the policy earns {pair.policy:.4g} in up to {pair.steps} steps"
 
 
 def _is_sure(pair: Pair) -> bool:

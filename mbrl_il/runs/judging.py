@@ -50,7 +50,8 @@ class Judge:
         start, view, steps = time.perf_counter(), self.parts.view, round.data.all()
         if not same_view:
             steps = view.states(Screen(self.parts.data, view.problem.plain).data.all())
-        case = Case(view.problem, steps, self.rows, self.kept.round)
+        free = self.parts.settings.memory == "auto"
+        case = Case(view.problem, steps, self.rows, self.kept.round, free)
         found = self._judged(case, due=last or round.index == _last_due(round.index))
         return found | {"time/verdict_seconds": time.perf_counter() - start}
 
@@ -83,7 +84,9 @@ class Judge:
         try:
             with seeded(rng := derive_rng(seed, index, "verdict", case.problem.device)):
                 trial = self._trial(case.steps, rng)
-                tried = TriedCase(case.problem, trial.rows, case.rows, case.kept, trial)
+                tried = TriedCase(
+                    case.problem, trial.rows, case.rows, case.kept, case.chooses_memory, trial
+                )
                 return {_SHORTFALL: finite(tried.shortfall)} | tried.verdict().row()
         except Exception as error:  # a user's model or policy, in states that training never needs
             failure = f"The policy could not be tried in the model: {error!r}."

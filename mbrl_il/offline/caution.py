@@ -14,7 +14,7 @@ from mbrl_il.view import View
 _SPREADS = (0.5, 1.5, 4.0)  # that a continuous action may lie from the copy's
 _SUPPORTS = (0.3, 0.1, 0.02)  # that a discrete one needs
 _LOSS_AVERSION = 4.0
-_ALIKE = 0.9  # of the best worth, at which the planner's own policy will do
+_ALIKE = 0.9  # of the best gain, at which the planner's own policy will do
 
 
 class Caution:
@@ -46,7 +46,7 @@ class Caution:
     def levels(self) -> list[float | None]:
         """From the copy on. None is last, if the logs tried actions all over their range."""
         found, finite = self.behaviour, self.actions.finite
-        free = found.varied if finite else 2 * _SPREADS[-1] * found.spread >= 1
+        free = 2 * _SPREADS[-1] * found.spread >= 1
         blends = (_SUPPORTS if finite else _SPREADS) if found.varied.any() else ()
         return [0, *blends, *[None] * bool(free.all())]
 
@@ -76,8 +76,10 @@ class Caution:
         played = [usual, *replay.play(acts)] if acts else [usual]
         worths = [_worth(each, usual) for each in played]
         best = worths.index(max(worths)) if max(worths) > replay.trifle else 0
-        if free or (best and levels[-1] is None and worths[-1] >= _ALIKE * worths[best]):
-            best = -1
+        if levels[-1] is None:
+            floor = min(each.mean() for each in (usual.least, replay.real) if len(each))
+            own_gain, best_gain = (played[index].least.mean() - floor for index in (-1, best))
+            best = -1 if free or own_gain >= _ALIKE * best_gain else best
         return levels[best], replay.gain(played[best], [usual], over_real=True)
 
     def _blend(

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mbrl_il.core import Model, Step
 from mbrl_il.data import Transitions
@@ -146,11 +147,12 @@ class BridgedWorlds(Worlds):
         self.window, change = Window(self.codec, actions, _LAGS, _LAGS), rows.next_obs - rows.obs
         self.pasts = self.window.states(rows)
         inputs = self._remembered(self.pasts, rows.action)
-        # The past also helps a fit that is merely rough, and makes its long rollouts unstable.
-        present = inputs * (torch.arange(inputs.shape[1], device=rng.device) < curved)
+        # A past that follows from the rest, or that only helps a rough fit, makes rollouts diverge.
+        present = torch.arange(inputs.shape[1], device=rng.device) < curved
+        novel = functional.pad(_novel(self.pasts[some])[self.codec.width :], (curved, 0), value=1)
         forgetful, mindful = (
-            Process(each[some], change[some], rng, features=_FEATURES, curved=curved)
-            for each in (present, inputs)
+            Process((inputs * used)[some], change[some], rng, features=_FEATURES, curved=curved)
+            for used in (present, novel)
         )
         floor = _NOTABLE * change.var(0, correction=0)
         helps = (forgetful.noise**2 + floor > _BETTER * (mindful.noise**2 + floor)).any()
@@ -209,3 +211,11 @@ class BridgedWorlds(Worlds):
 
     def _bounded(self, obs: Tensor) -> Tensor:
         return obs.nan_to_num(0).clamp(self.floor, self.ceiling)
+
+
+def _novel(rows: Tensor) -> Tensor:
+    """Whether each column is more than a linear function of those before it."""
+    centre, deviation = moments(rows)
+    scaled = ((rows - centre) * inverse(deviation)).double() / len(rows) ** 0.5
+    left = torch.linalg.qr(functional.pad(scaled, (0, 0, 0, rows.shape[1])), "r").R.diagonal()
+    return left.abs() > _NOTABLE

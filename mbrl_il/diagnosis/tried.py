@@ -23,6 +23,10 @@ class TriedCase(Case):
 
     trial: Trial
 
+    @staticmethod
+    def of(case: Case, trial: Trial) -> "TriedCase":
+        return TriedCase(case.problem, trial.rows, case.rows, case.kept, case.chooses_memory, trial)
+
     def verdict(self) -> Verdict:
         objection = self._objection()
         if not (objection or self._falls_short or self.untried()):
@@ -52,20 +56,23 @@ class TriedCase(Case):
 
     def _objection(self) -> Verdict | None:
         """The first thing, apart from the search, that keeps the run from being cleared."""
-        if not self.course or self.rows[-1].get("estimate/step_gap") is None:
+        row, leads = self.rows[-1], _is_sure(self.trial.plain)
+        if self.has_baseline and not self.beats_controller:
+            evidence = f"In {self.count}, no policy has been shown to beat the baseline."
+            evidence += f" {self._against_plain}"
+            if leads or not self.course or self._improving:
+                return Verdict("steps", evidence, MORE_STEPS)
+            return Verdict("unknown", evidence, "Keep the baseline, or resume with more steps.")
+        if not self.course:
             played = int((~self.steps.exploratory).sum())
             evidence = f"The policy itself took {played:,} of the {self.count}, too few to judge."
             if played > SERIOUS * len(self.steps):
                 return Verdict("steps", evidence, MORE_STEPS)
             return Verdict("unknown", evidence, "Lower explore_share, or measure its return.")
+        if row.get("estimate/step_gap") is None:  # its tracker has failed, or has just begun anew
+            evidence = f"{self._against_plain} That has not been checked on unseen steps."
+            return Verdict("unknown", evidence, "Measure its return, or resume it.")
         unsettled = self._improving or self._disagrees or self._fails or self._learning
-        leads = _is_sure(self.trial.plain)
-        if self.has_baseline and not self.beats_controller:
-            evidence = f"In {self.count}, no policy has been shown to beat the baseline."
-            evidence += f" {self._against_plain}"
-            if leads or self._improving:
-                return Verdict("steps", evidence, MORE_STEPS)
-            return Verdict("unknown", evidence, "Keep the baseline, or resume with more steps.")
         if leads or self.has_baseline:
             return Verdict("steps", unsettled, MORE_STEPS) if unsettled else None
         if unsettled or self._falls_short:

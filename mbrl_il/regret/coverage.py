@@ -25,6 +25,8 @@ def _prices_action(rows: Transitions, actions: Codec) -> bool:
     reward = rows.reward.double()
     if reward.min() == reward.max():
         return True
+    if reward.max() > 0:
+        return False
     action = actions.centred(rows.action).double()
     action = action / action.abs().amax(0).clamp(min=1e-30)
     terms = torch.column_stack([torch.ones_like(reward), action, action.abs(), action.square()])

@@ -43,6 +43,7 @@ _PHASES = {
 }
 _CAUSES = {
     "Model": ("regret/from_model", "estimate/model_misfit"),
+    "Model's readings": ("estimate/dynamics_misfit",),
     "Planner": ("regret/from_planner", "estimate/planner_shortfall"),
     "Exploration": ("regret/from_exploration", "estimate/unexplored"),
 }

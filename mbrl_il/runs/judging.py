@@ -23,7 +23,7 @@ from mbrl_il.shielding.models import ShieldedModel
 from mbrl_il.shielding.planners import LimitedPlanner, ShieldedPlanner, quick
 from mbrl_il.shielding.shield import ShieldedPolicy
 from mbrl_il.trainer import Round
-from mbrl_il.verdict import Verdict
+from mbrl_il.verdict import UNJUDGED, Verdict
 
 _FIRST_TRIAL = 16  # a round; then at each doubling, since a trial costs as much as a round may
 _SHORTFALL = "estimate/planner_shortfall"
@@ -83,10 +83,7 @@ class Judge:
         seed, index = self.history.seed(self.parts.settings.seed), self.rows[-1]["round"]
         try:
             with seeded(rng := derive_rng(seed, index, "verdict", case.problem.device)):
-                trial = self._trial(case.steps, rng)
-                tried = TriedCase(
-                    case.problem, trial.rows, case.rows, case.kept, case.chooses_memory, trial
-                )
+                tried = TriedCase.of(case, self._trial(case.steps, rng))
                 return {_SHORTFALL: finite(tried.shortfall)} | tried.verdict().row()
         except Exception as error:  # a user's model or policy, in states that training never needs
             failure = f"The policy could not be tried in the model: {error!r}."
@@ -97,12 +94,10 @@ class Judge:
         """What the last trial that was due showed."""
         index = _last_due(self.rows[-1]["round"])
         earlier = [row for row in reversed(self.rows) if row["round"] == index][:1]
-        if not (
-            earlier and earlier[0].get(_SHORTFALL) is not None and "verdict/evidence" in earlier[0]
-        ):
+        verdict = Verdict.of(earlier)
+        if verdict is UNJUDGED or earlier[0].get(_SHORTFALL) is None:
             evidence = f"The first {steps_in(self.rows):,} steps show no fault by themselves."
             return Verdict("unknown", evidence, "Let the run end, which tries the policy.").row()
-        verdict = Verdict.of(earlier)
         evidence = f"This is as of step {steps_in(earlier):,}. {verdict.evidence}"
         return {_SHORTFALL: earlier[0][_SHORTFALL]} | replace(verdict, evidence=evidence).row()
 

@@ -373,7 +373,7 @@ def test_masks_of_unknown_states_give_no_exact_figure():
         def step(self, action):
             return 0, 0.0, True, False, {}
 
-    row = mbrl_il.train(Asked, steps=200, **QUICK).metrics[-1]
+    row = mbrl_il.train(Asked, steps=400, **QUICK).metrics[-1]
     assert "return/optimal" not in row and row["bottleneck"] == "none"
     with pytest.warns(match="needs the action mask of every state"):
         assert "return/optimal" not in mbrl_il.train(Told, steps=5, **QUICK).metrics[-1]

@@ -139,8 +139,8 @@ class Trial:
         played = play(self.model, lambda obs, _: self.policy.act(obs, rng), starts, _SHORT, rng)
         imagined = played.reward.view(_SHORT, _REPEATS, -1).mean(1).cumsum(0)
         imagined = imagined.gather(0, spans[None] - 1)[0]
-        returns = (each * len(spans) for each in (imagined, total(rows.reward)[kept]))
-        return _pair(*returns, int(lengths[kept].sum()))
+        earned, count = total(rows.reward)[kept], len(kept)
+        return _pair(imagined * count, earned * count, int(lengths[kept].sum()))
 
     @cached_property
     def _episodes(self) -> Played:

@@ -116,7 +116,7 @@ class Judge:
         # A shield's look-ahead and a search at every step are too slow to imagine.
         policy = quick(policy.policy if isinstance(policy, ShieldedPolicy) else policy)
         spec = parts.system.env.spec
-        limit = parts.settings.episode_limit or (spec and spec.max_episode_steps)
+        limit = parts.settings.episode_limit or (spec.max_episode_steps if spec else None)
         if (told := self.history.told) and told[-1].stop == self.rows[-1]["real_steps"]:
             steps = with_own_steps(steps, policy, told[-1].stop - told[0].start)
         return Trial(latest.view.problem, model, policy, steps, limit, rng, baseline)

@@ -110,7 +110,8 @@ class Agent:
         rows = self._encode(observation)
         obs = torch.from_numpy(rows.reshape(-1, rows.shape[-1])).to(self.problem.device)
         carried = None
-        if uncounted := state is None and episode_start is None and self.view.only_counts:
+        only_counts = self.view.only_counts and not isinstance(self.policy, Carrier)
+        if uncounted := state is None and episode_start is None and only_counts:
             warnings.warn(_UNCOUNTED, stacklevel=2)
             carried = self.view.midway(obs)
         elif self.carried_width:

@@ -205,7 +205,8 @@ def test_logs_with_no_whole_episode_give_no_interval(rows):
 def test_a_run_has_a_gain_only_over_a_baseline_or_logs():
     options = BRIEF | {"steps": 100}
     assert mbrl_il.train(Reactor, **options).gain is None
-    assert mbrl_il.train(Reactor, baseline=cooling(0)(), **options).gain == Gain(0, 0, 0, 100)
+    kept = mbrl_il.train(Reactor, baseline=cooling(0)(), **options).gain  # of its exact copy
+    assert -0.01 < kept.low < kept.mean == 0 < kept.high < 0.01
     agent = mbrl_il.train(Reactor, logs=episodes(Reactor, cooling(3), 4)[0], **options)
     assert agent.gain.low < true_gain(Reactor, agent, cooling(3)) < agent.gain.high
 

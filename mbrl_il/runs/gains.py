@@ -87,10 +87,12 @@ class Gains:
     def _gain(self, kept: Agent, parts: Parts, last: bool) -> Gain | None:
         planner = parts.planner
         if isinstance(planner, ShieldedPlanner) and isinstance(wishing(kept.policy), BASELINES):
+            steps = planner.steps(parts.data)
             if planner.copier.error < EXACT:
-                return Gain(0.0, 0.0, 0.0, planner.steps(parts.data))
+                rounding = EXACT * steps * float(parts.data.latest().reward.abs().median())
+                return Gain(0.0, -rounding, rounding, steps)
             if not last:
-                return Gain(0.0, steps=planner.steps(parts.data))
+                return Gain(0.0, steps=steps)
             with self._stage("weigh") as rng:
                 states = Dataset(parts.view.states(sound_rows(parts.data.all(), self.problem)))
                 return copy_gain(planner.replay(parts.learner.model(), states, rng), planner.copier)

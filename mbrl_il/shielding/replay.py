@@ -54,7 +54,7 @@ def episode_steps(rows: Transitions, limit: int | None = None) -> int:
 
 
 class Replay:
-    """Plays policies from the real starts of `rows`, which are states, for `steps` steps.
+    """Plays policies from the real starts of `rows`, which are states, for `steps` or to a horizon.
 
     Args:
         logged: If given, only this many rows, from the first, give starts.
@@ -77,7 +77,8 @@ class Replay:
         fewest: int = 0,
         limits: Limits | None = None,
     ) -> None:
-        self.problem, self.rows, self.steps = problem, (rows := ruled(problem, rows)), steps
+        self.steps = steps = min((problem.window and problem.window.horizon) or steps, LONGEST)
+        self.problem, self.rows = problem, (rows := ruled(problem, rows))
         self.rng, self.limits = rng, limits
         self.worlds: Worlds = (
             CountedWorlds(problem, rows, rng)
@@ -154,6 +155,8 @@ def _highest(gains: Tensor) -> float:
     by_world, by_start = (gains.mean(axis).numpy(force=True) for axis in (1, 0))
     if len(by_start) < 2:
         return math.inf
-    found = sample_mean(by_start)
-    sampling = found.high - found.mean if math.isfinite(found.high) else 0.0
-    return found.mean + math.hypot(sampling, student_t(len(by_world) - 1) * by_world.std(ddof=1))
+    mean, count = float(by_start.mean()), len(by_start)
+    sampling = student_t(count - 1) * by_start.std(ddof=1) / math.sqrt(count)
+    skewed = sample_mean(by_start - mean).high  # which allows for a start worse than any seen
+    sampling = max(sampling, skewed) if math.isfinite(skewed) else sampling
+    return mean + math.hypot(sampling, student_t(len(by_world) - 1) * by_world.std(ddof=1))

@@ -134,7 +134,7 @@ class BridgedWorlds(Worlds):
             )
         goes_on = goes_on if self.ends else torch.ones_like(reward)
         reward = reward.clamp(*self.rewards)
-        reward, goes_on = apply_rules(self.problem, obs, action, reached, reward, goes_on)
+        reward, goes_on = apply_rules(self.problem, state, action, reached, reward, goes_on)
         beyond = (reached - self.high).maximum(self.low - reached) / self.span
         window = self.problem.window
         reached = window.advance(state, action, reached) if window else reached

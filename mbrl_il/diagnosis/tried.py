@@ -29,7 +29,8 @@ class TriedCase(Case):
 
     def verdict(self) -> Verdict:
         objection = self._objection()
-        if not (objection or self._falls_short or self.untried()):
+        little_left = self.shortfall <= 2 * _SHORTFALL and not self._falls_short
+        if little_left and not (objection or self.untried()):
             return self._cleared()
         fault = self.model(_MISFIT, readings=True) or self.narrow_data() or self._planner()
         behind = f"{self._searched} The planner has not caught up with the newest data."
@@ -72,7 +73,9 @@ class TriedCase(Case):
         if row.get("estimate/step_gap") is None:  # its tracker has failed, or has just begun anew
             evidence = f"{self._against_plain} That has not been checked on unseen steps."
             return Verdict("unknown", evidence, "Measure its return, or resume it.")
-        unsettled = self._improving or self._disagrees or self._fails or self._learning
+        # A gain that is small beside the spread of the rewards needs a more settled model.
+        spread = max((self.course.good_now - self.course.now) / (self._unit or math.inf), 1)
+        unsettled = self._improving or self._disagrees or self._fails or self._learning(spread)
         if leads or self.has_baseline:
             return Verdict("steps", unsettled, MORE_STEPS) if unsettled else None
         if unsettled or self._falls_short:
@@ -83,7 +86,7 @@ class TriedCase(Case):
     def _planner(self) -> Verdict | None:
         """Only once it has had time to use a sound model that no longer changes much."""
         rising = self._improving and self.shortfall < _HARDLY_BEGUN
-        early = self.rows[-1]["round"] < _FEW_ROUNDS or self._learning or rising
+        early = self.rows[-1]["round"] < _FEW_ROUNDS or self._learning() or rising
         if early or self.misfit("model") > SERIOUS:
             return None
         if self._falls_short:
@@ -113,10 +116,9 @@ class TriedCase(Case):
             )
         return ""
 
-    @property
-    def _learning(self) -> str:
+    def _learning(self, weight: float = 1.0) -> str:
         novelty = self.rows[-1].get("estimate/novelty") or 0
-        if novelty <= SERIOUS or self.clear_win:
+        if novelty * weight <= SERIOUS or self.clear_win:
             return ""
         return f"The model is still learning: {novelty:.0%} of what new steps show is new to it."
 

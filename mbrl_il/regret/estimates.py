@@ -198,27 +198,20 @@ class ReturnGap:
 
 
 def imagined_return(
-    model: Model,
-    act: Callable[[Tensor], Tensor],
-    obs: Tensor,
-    gamma: float,
-    rng: Rng,
-    *,
-    steps: int | None = None,
-    value: Value | None = None,
+    model: Model, act: Callable[[Tensor], Tensor], obs: Tensor, gamma: float, rng: Rng
 ) -> Tensor:
-    """A discounted rollout from each of `obs`: [B]. After `steps`, `value` gives the rest.
+    """A discounted rollout from each of `obs`: [B].
 
     Unlike a planner's rollout it may be long, so it keeps no steps and stops once all have ended.
     """
     total, weight = obs.new_zeros(len(obs)), obs.new_ones(len(obs))
-    for _ in range(steps or math.ceil(-math.log(_TAIL) / (1 - gamma))):
+    for _ in range(math.ceil(-math.log(_TAIL) / (1 - gamma))):
         step = model.sample(obs, act(obs), rng)
         total, weight = total + weight * step.reward, weight * gamma * step.continues
         obs = torch.where(weight[:, None] > 0, step.next_obs, obs)  # past its end, it may diverge
         if weight.max() < _TAIL:
             break
-    return total if value is None else total + weight * value(obs)
+    return total
 
 
 @torch.no_grad()

@@ -22,7 +22,7 @@ _VOTERS = 3  # rounds, so that one odd fit blames no model
 _SAME_ACTIONS = 0.1  # of the spread of uniform ones
 _STILL_FINDING = 0.05  # the share of the pairs tried that the last third of the steps added
 
-MORE_STEPS = "Resume it with about twice the steps."
+MORE_STEPS = "Go on to about twice the steps."
 BETTER_PLANNER = "Give it more iterations, a longer horizon or a higher gamma, or try another."
 EXPLORE = "Raise explore_share, or use the default explorer, and take more steps."
 _BETTER_MODEL = "Try a larger model or more updates, and check any reward function that you gave."

@@ -72,12 +72,12 @@ class Judge:
         given = Verdict.of(self.rows)
         if given.cause != "unknown":
             return given
-        if found := case.evident():
-            fault = found.cause in ("memory", "model") and not case.beats_controller
-            return found if fault else given
-        tried = Verdict.of([self._tried(case)]) if self.history.told else given
-        planned = self.rows[-1].get("logs/policy") == "planned"  # or caution is what holds it back
-        return tried if tried.cause == "none" or (planned and tried.cause == "planner") else given
+        told = bool(self.history.told)  # such steps may be the policy's own
+        found = case.evident() or (Verdict.of([self._tried(case)]) if told else given)
+        if told and self.rows[-1].get("logs/policy") == "planned":  # no caution holds it back
+            return found
+        fault = found.cause in ("memory", "model") and not case.beats_controller
+        return found if fault or (told and found.cause == "none") else given
 
     def _tried(self, case: Case) -> Row:
         seed, index = self.history.seed(self.parts.settings.seed), self.rows[-1]["round"]

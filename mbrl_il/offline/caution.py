@@ -50,10 +50,12 @@ class Caution:
         blends = (_SUPPORTS if finite else _SPREADS) if found.varied.any() else ()
         return [0, *blends, *[None] * bool(free.all())]
 
-    def choose_copy(self, view: View, replay: Replay) -> Returns:
-        """Take the simplest of those that play as well as any, and give its returns.
+    def choose_copy(self, view: View, replay: Replay) -> tuple[Returns, Returns]:
+        """Take the simplest of those that play as well as any. If the actions never varied, no
+        other return than the real one can be believed, so it must match that instead.
 
-        If the actions never varied, no other return can be believed, so it must match the real one.
+        Gives its returns, and those that the controller would have with no dither. They are the
+        closest copy's, unless that plays worse than the controller did.
         """
         indices, real = range(len(self.behaviour.copies)), replay.real
         played = replay.play([player(self.copy(view, index)) for index in indices])
@@ -61,7 +63,9 @@ class Caution:
         if len(real) and not self.behaviour.varied.any():
             scores = [-float((each.least[:, : len(real)] - real).abs().mean()) for each in played]
         self.best = next(i for i in indices if scores[i] >= max(scores) - replay.trifle)
-        return played[self.best]
+        closest = played[int(self.behaviour.spreads.sum(1).argmin())]
+        drifts = closest.likely[:, : len(real)].mean() < real.mean() - replay.trifle
+        return played[self.best], played[self.best] if drifts else closest
 
     def choose(
         self, own: Policy, view: View, replay: Replay, *, free: bool = False
@@ -69,9 +73,10 @@ class Caution:
         """The level that is worth the most, or None if `own` is `free`, and the gain there.
 
         The logs cannot tell whether their dither belongs to the controller, so the gain's interval
-        also holds over the copy, which has none.
+        also holds over the controller without it.
         """
-        usual, levels = self.choose_copy(view, replay), [0, None] if free else self.levels()
+        usual, undithered = self.choose_copy(view, replay)
+        levels = [0, None] if free else self.levels()
         acts = [player(self.policy(own, view, level)) for level in levels[1:]]
         played = [usual, *replay.play(acts)] if acts else [usual]
         worths = [_worth(each, usual) for each in played]
@@ -80,7 +85,7 @@ class Caution:
             floor = min(each.mean() for each in (usual.least, replay.real) if len(each))
             own_gain, best_gain = (played[index].least.mean() - floor for index in (-1, best))
             best = -1 if free or own_gain >= _ALIKE * best_gain else best
-        return levels[best], replay.gain(played[best], [usual], over_real=True)
+        return levels[best], replay.gain(played[best], [undithered], over_real=True)
 
     def _blend(
         self, own: Policy | None, view: View, level: float, index: int | None = None

@@ -23,6 +23,7 @@ from mbrl_il.view import plain_rows
 SPAN, LONGEST = 200, 1000  # steps of an episode: where the rows show none, and at most
 # A gain that any model could get wrong: a share of the return, or of the spread of the rewards.
 _OF_RETURN, _OF_SPREAD = 0.01, 0.05
+_OF_GAIN = 0.1  # for errors that all the worlds share
 Act = Callable[[Tensor], Tensor]
 
 
@@ -42,14 +43,15 @@ def player(policy: Policy) -> Act:
 
 def episode_steps(rows: Transitions, limit: int | None = None) -> int:
     """How long the episodes of `rows` last if they do not terminate. `limit` says so, if known."""
-    last = ~rows.follows().roll(-1)
-    lengths = (rows.ages() + 1)[last & ~rows.terminated]
-    longest = int(lengths.max()) if len(lengths) else 0
+    last, lengths = ~rows.follows().roll(-1), rows.ages() + 1
+    unended = lengths[last & ~rows.terminated]
+    longest, repeats = int(lengths.max()), int((unended == lengths.max()).sum())
     if limit is None and (cut := rows.truncated & (rows.step >= 0)).any():
         limit = int(rows.step[cut].max()) + 1
-    elif limit is None:
-        limit = longest if longest > 1 and (lengths == longest).sum() > 1 else SPAN
-        limit = longest if 1 < longest < limit and not rows.terminated.any() else limit
+    elif limit is None and rows.terminated.any():
+        limit = longest if repeats and longest > 1 else max(longest, SPAN)
+    elif limit is None:  # the gaps in a plant's history are at random, unlike a time limit
+        limit = longest if longest > 1 and (repeats > 1 or longest < SPAN) else SPAN
     return min(limit, LONGEST)
 
 
@@ -125,15 +127,16 @@ class Replay:
         def gains(returns: Tensor, usual: Tensor) -> Tensor:
             return returns[:, : usual.shape[1]] - usual
 
+        mean = float(gains(own.likely, usuals[0]).mean())
+
         def end(returns: Tensor, side: int) -> float:
             each = (side * gains(returns, usual) for usual in usuals)
             families = (part for whole in each for part in whole.split(self.worlds.families))
-            return side * (max(map(_highest, families)) + self.trifle)
+            return side * (max(map(_highest, families)) + self.trifle + _OF_GAIN * abs(mean))
 
-        mean = float(gains(own.likely, usuals[0]).mean())
         if over_real and not len(self.real):
             return Gain(mean, steps=self.steps)
-        return Gain(mean, end(own.least, -1), end(own.most, 1), self.steps)
+        return Gain(mean, min(end(own.least, -1), mean), max(end(own.most, 1), mean), self.steps)
 
     def _choose_starts(self, rows: Transitions, fewest: int) -> None:
         ages, most = rows.ages(), self.worlds.most_starts
@@ -151,12 +154,16 @@ class Replay:
 
 
 def _highest(gains: Tensor) -> float:
-    """The upper end for [worlds, starts]. Both which world it is and which start comes are open."""
-    by_world, by_start = (gains.mean(axis).numpy(force=True) for axis in (1, 0))
-    if len(by_start) < 2:
+    """The upper end for [worlds, starts]. Both which world it is and which start comes are open.
+
+    A world that diverges is far off on one side, and says nothing of the other.
+    """
+    (worlds, starts), (by_world, order) = gains.shape, gains.mean(1).sort()
+    if starts < 2:
         return math.inf
-    mean, count = float(by_start.mean()), len(by_start)
-    sampling = student_t(count - 1) * by_start.std(ddof=1) / math.sqrt(count)
+    by_start = gains[order[worlds // 4 : -(worlds // 4)]].mean(0).numpy(force=True)
+    mean = float(by_start.mean())
+    doubt = student_t(worlds - 1) * float((2 * (by_world - mean).relu().square().mean()).sqrt())
+    sampling = student_t(starts - 1) * by_start.std(ddof=1) / math.sqrt(starts)
     skewed = sample_mean(by_start - mean).high  # which allows for a start worse than any seen
-    sampling = max(sampling, skewed) if math.isfinite(skewed) else sampling
-    return mean + math.hypot(sampling, student_t(len(by_world) - 1) * by_world.std(ddof=1))
+    return mean + math.hypot(max(sampling, skewed) if math.isfinite(skewed) else sampling, doubt)

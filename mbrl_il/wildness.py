@@ -28,8 +28,10 @@ _ABSURD = 1e19  # its square overflows float32
 _NEW = 0.9  # the quantile of loneliness above which a place is new
 _BONUS, _BONUS_WIDTHS = 1000.0, 100.0  # the largest reward that is believed when seen once
 _FEW = 4  # visits, which may be too few to show that they recur
+_LASTING = 0.8  # visits for each paid step; a stray reading seldom follows another
 _LUCK = 2e-3  # that wild readings lie as close together as real ones must
 _CLOSE = 2.5  # the least mean surprise; a bad hour's readings lie a little closer than chance
+_NARROW = 0.1  # the share of the rows that a trigger's range may hold
 _USUAL = 0.25  # the share of a finite outcome's visits above which a reward is its own
 
 
@@ -119,10 +121,15 @@ class Readings:
         credible = modest & (self.ended[suspects] | (sizes > 0) & (not len(skipped)))
         real[placed] = self._real(suspects[placed], sizes[placed], credible[placed])
         real |= placed & modest & self._jolted(suspects)
-        if low == high and not self.ended.any() and len(self._visits(suspects)) <= _FEW:
-            real |= (
-                placed & modest & (sizes > 0)
-            )  # there is nothing else to learn, and so nothing to spoil
+        bonus = placed & modest & (sizes > 0)
+        if bonus.any():
+            # Where nothing else pays, there is nothing to spoil, so less proof is asked.
+            unpaid = low == high and not self.ended.any()
+            for own, alike in _by_size(sizes[bonus]):
+                paid = suspects[bonus][alike]
+                visits = self._visits(paid)
+                plausible = len(visits) <= _FEW or len(visits) <= _LASTING * len(paid)
+                real[bonus.nonzero()[0][own]] |= (unpaid and plausible) or self._triggered(visits)
         real &= np.abs(sizes) < _ABSURD
         wild, sound = suspects[~real], np.setdiff1d(self.sample, np.union1d(suspects, skipped))
         if not (len(wild) and len(sound)):
@@ -211,6 +218,17 @@ class Readings:
             elif modest[own].any():
                 new[own] = modest[own] & (np.median(apart.min(1)) > self._lonely(others))
         return self._with_doubts(suspects, sure, new)
+
+    def _triggered(self, visits: np.ndarray) -> bool:
+        """Whether one column is alike at all of `visits`, as a speed or a distance that pays is.
+
+        Distances over all the columns miss that, where the others are many.
+        """
+        others, reached = self.next_obs[self.sample], self.next_obs[visits]
+        between = (others >= reached.min(0)) & (others <= reached.max(0))
+        share = ((between.sum(0) + 1) / (len(others) + 1)).min()
+        chance = scipy.special.bdtrc(len(visits) - 2, len(visits), share)
+        return bool(chance * others.shape[1] < _LUCK and share < _NARROW)
 
     def _with_doubts(self, suspects: np.ndarray, sure: np.ndarray, new: np.ndarray) -> np.ndarray:
         """A sensor that is wild elsewhere gets the benefit of the doubt only at a termination."""

@@ -6,6 +6,7 @@ them too. Only the choice of a table reads the step budget, so a run that is ext
 longer one would have.
 """
 
+import math
 from collections.abc import Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any
@@ -54,20 +55,20 @@ NAMES: dict[str, dict[str, str]] = {
 }
 SB3_NAMES = ("ppo", "dqn", "sac", "a2c", "td3")  # planners too
 PART_NAMES = {"model": "ensemble", "loss": "advantage"}  # when only their options are given
+NARROWEST = 64  # units of a hidden layer
 
 
 # fmt: off
-_FEW_ACTUATORS: dict[str, dict[str, Any]] = {
-    "run": {"gamma": 0.99, "explorer": "curious", "model_layers": 2},
-    "episodes": {"short_episodes": False},
+_RECIPE: dict[str, dict[str, Any]] = {
     "leader": {
-        "batch_size": 64, "rate": 0.01, "decay": 0.01, "recency": 0.0,
-        "extra_updates": 100, "rows_per_extra_update": 0, "least_updates": 1, "most_updates": 1000,
+        "rate": 0.01, "decay": 0.05, "recency": 2 / 3,
+        "extra_updates": 100, "rows_per_extra_update": 0, "least_updates": 1, "most_updates": 1200,
     },
     "gradient": {
         "base_iterations": 30, "growth": 0.5, "horizon": 12, "rollouts": 64, "rate": 0.015,
-        "start_recency": 0.0, "carried": 0.5, "short_sighted": False, "range_penalty": True,
-        "sharp_critic": False, "target_entropy": -0.7, "entropy_decay": 3e-4, "ema": 0.0,
+        "start_recency": 1.0, "carried": 0.5, "range_penalty": True,
+        "sharp_critic": False, "normed_critic": True, "target_entropy": -0.7,
+        "entropy_decay": 3e-4, "ema": 0.25,
     },
     # Each applies where the SB3 algorithm has a parameter of that name.
     "sb3": {
@@ -82,48 +83,45 @@ _FEW_ACTUATORS: dict[str, dict[str, Any]] = {
 # A choice among a few actions needs a less precise model than a continuous one, but a value that
 # shows where the best choice changes.
 _DISCRETE_ACTIONS: dict[str, dict[str, Any]] = {
-    "leader": {"extra_updates": 25, "rows_per_extra_update": 25, "least_updates": 50},
+    "leader": {
+        "extra_updates": 25, "rows_per_extra_update": 25, "least_updates": 50,
+        "recency": 0.0, "decay": 0.01,
+    },
     "gradient": {
         "base_iterations": 8, "growth": 1.0, "horizon": 8, "rollouts": 128, "rate": 0.007,
         "carried": 0.8, "sharp_critic": True, "target_entropy": -0.5, "entropy_decay": 0.0,
+        "normed_critic": False, "start_recency": 0.0,
     },
 }
 _FITTED_Q = {"base_iterations": 30, "growth": 0.5, "horizon": 12, "rollouts": 64, "rate": 0.01}
-# Such a system must coordinate its actuators, and has many poor ways to do so. docs/training.md
-# gives the reason for each of these.
-_MANY_ACTUATORS: dict[str, dict[str, Any]] = {
-    "run": {"gamma": 0.996, "explorer": "noisy", "model_layers": 3},
-    "episodes": {"short_episodes": True},
-    "leader": {
-        "batch_size": 128, "rate": 0.008, "decay": 0.05, "recency": 2 / 3,
-        "extra_updates": 200, "most_updates": 1200,
-    },
-    "gradient": {
-        "start_recency": 1.5, "short_sighted": True, "range_penalty": False,
-        "entropy_decay": 6e-5, "ema": 0.25,
-    },
-}
 # fmt: on
-_MOST_PLAIN_COLUMNS = 10  # among more, a value without layer normalisation can diverge
 
 
 def options(problem: "Problem") -> dict[str, dict[str, Any]]:
     """The options that depend on the problem, under the name that a component is `tuned_as`."""
     observations, actions = problem.observations, problem.actions
-    special = _DISCRETE_ACTIONS if actions.finite else _MANY_ACTUATORS if actions.width >= 3 else {}
-    chosen = {name: usual | special.get(name, {}) for name, usual in _FEW_ACTUATORS.items()}
-    features, action_features = (len(c.continuous) + sum(c.sizes) for c in (observations, actions))
-    width = 64 if features + action_features <= 12 else 128
-    chosen["ensemble"] = {"hidden": [width] * chosen["run"]["model_layers"]}
+    special = _DISCRETE_ACTIONS if actions.finite else {}
+    chosen = {name: usual | special.get(name, {}) for name, usual in _RECIPE.items()}
     # A network's draws make the gradient of the model-advantage noisy.
     chosen["advantage"] = {"weight": 100.0 if problem.suits_table() else 10.0}
-    hidden, wide = (
-        [64 if features <= 10 else 128] * 2,
-        len(observations.continuous) > _MOST_PLAIN_COLUMNS,
-    )
-    chosen["sb3"] |= {"hidden": hidden, "normed_critic": wide}
-    chosen["gradient"] |= {"hidden": hidden, "normed_critic": wide and not actions.finite}
+    hidden = [capacity(observations.feature_width)] * 2
+    chosen["sb3"] |= {"hidden": hidden, "normed_critic": not actions.finite}
     return chosen | {"fqi": chosen["gradient"] | _FITTED_Q, "mpc": {"guide": chosen["gradient"]}}
+
+
+def capacity(features: int, rows: int = 0) -> int:
+    """The width of a hidden layer, which follows the observation's features and the data.
+
+    Narrow layers are quick, and few rows can fit no more. Widths are multiples of 32, which suit
+    a processor's vectors.
+    """
+    wanted = max(8 * features, 2.5 * math.sqrt(rows))
+    return min(max(32 * int(wanted / 32), NARROWEST), 2 * NARROWEST)
+
+
+def discount(episode_limit: int | None) -> float:
+    """γ, for an effective horizon of a fifth of the env's own time limit, from 100 to 200 steps."""
+    return 1 - 1 / min(max((episode_limit or 0) / 5, 100), 200)
 
 
 def supplied(constructor: Callable[..., None]) -> Callable[..., None]:
@@ -151,7 +149,7 @@ def default_names(problem: "Problem", steps: int) -> dict[str, str]:
     if problem.suits_table(steps):
         learner, planner, explorer = "counts", "vi", "rare-pairs"
     else:
-        learner, planner, explorer = "leader", "gradient", options(problem)["run"]["explorer"]
+        learner, planner, explorer = "leader", "gradient", "curious"
     return {"learner": learner, "planner": planner, "collector": "episodes", "explorer": explorer}
 
 

@@ -184,7 +184,7 @@ def test_a_bad_line_of_the_log_does_not_block_the_run(folder):
 def test_the_config_alone_decides_the_run(whole, tmp_path, monkeypatch):
     def retuned(problem):
         usual = tuned(problem)
-        usual["ensemble"]["hidden"], usual["gradient"]["hidden"] = [5], [5]
+        usual["gradient"]["horizon"], usual["gradient"]["rollouts"] = 5, 8
         usual["leader"]["rate"], usual["advantage"]["weight"] = 0.1, 1.0
         return usual
 

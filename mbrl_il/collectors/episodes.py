@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mbrl_il.collectors.cutting import cut_length
 from mbrl_il.core import Collector, Exploration, Explorer, Model, Plan, Policy
 from mbrl_il.data import Dataset, Transitions
-from mbrl_il.defaults import supplied
 from mbrl_il.errors import InputError
 from mbrl_il.nn.networks import Normaliser
 from mbrl_il.nn.rollouts import open_loop
@@ -21,7 +21,8 @@ from mbrl_il.spaces import Codec
 # How far a policy may run ahead of its share: in steps, and as a share of all the steps so far.
 _MIN_SLACK, _RELATIVE_SLACK = 25, 0.05
 _REMEMBERED = 512  # real states that novelty is measured against
-_CURIOUS_ROWS = 400  # real steps after which curiosity fades, where episodes end
+_CURIOUS_ROWS = 400  # real steps after which curiosity fades
+_BLIND = 0.05  # the share of the reward's variance that the state must decide, to guide a policy
 
 
 def slack(taken: int) -> float:
@@ -62,57 +63,53 @@ class EpisodeCollector(MixedCollector):
     passes to the other policy once its own is well ahead of its share.
 
     Args:
-        short_episodes: Cut episodes at a length that grows with the steps so far, so that few are
-            spent stuck in one place.
+        short_episodes: Cut episodes once whole ones have shown that nothing new comes late.
     """
 
-    tuned_as = "episodes"
+    transient = (*MixedCollector.transient, "_cut")
     taken = 0
     lead = 0.0  # exploratory steps beyond their share
     exploring = False
-    can_end = False  # whether an episode has terminated
-    sparse = False  # whether most of the last round's rewards were alike
+    _cut: int | None = None
 
-    @supplied
     def __init__(
         self,
         problem: Problem,
         *,
         explorer: Explorer | None = None,
         explore_share: float = 0.5,
-        short_episodes: bool,
+        short_episodes: bool = True,
     ) -> None:
         super().__init__(problem, explorer=explorer, explore_share=explore_share)
         self.short_episodes = short_episodes
 
+    def prepare(self, plan: Plan, model: Model, data: Dataset, rng: Rng) -> Exploration:
+        # A table's exact regret assumes whole episodes.
+        self._cut = cut_length(data) if self.short_episodes and not self.problem.pairs else None
+        return super().prepare(plan, model, data, rng)
+
     def collect(self, policy: Policy, n: int, rng: Rng) -> Transitions:
         system = self.system
+        cut = None if system.guard else self._cut  # a baseline is compared by whole episodes
         for _ in range(n):
             if system.obs is None or abs(self.lead) >= slack(self.taken):
                 self.exploring = self.lead <= 0 < self.explore_share
             obs = system.reset(draw_seed(rng)) if system.obs is None else system.obs
             acting = self._exploratory if self.exploring else policy
-            system.step(acting.act(obs, rng), exploratory=self.exploring, limit=self._limit())
+            # An episode that has passed the cut is one of the whole ones.
+            limit = cut if cut and system.episode_step < cut else math.inf
+            system.step(acting.act(obs, rng), exploratory=self.exploring, limit=limit)
             self.taken += 1
             self.lead += self.exploring - self.explore_share
-        batch = system.take()
-        self.can_end = self.can_end or bool(batch.terminated.any())
-        self.sparse = len(batch.reward.unique()) <= n / 2
-        return batch
-
-    def _limit(self) -> float:
-        """The length at which an episode is cut."""
-        if not self.short_episodes or self.sparse:  # a rare reward may lie past any cut
-            return math.inf
-        # A system whose episodes terminate seldom stays stuck, and needs time to reach a failure.
-        return max(100, self.taken // 20) if self.can_end else max(40, self.taken // 40)
+        return system.take()
 
 
 class Curious(Explorer):
     """Imagines many action sequences, and starts on the one that gets furthest from the data.
 
-    Where episodes end, what is left to find is mostly more ways to fail. So as the data grows,
-    more and more rounds go to `Noisy`.
+    Once the reward shows which states are good, the useful ones lie near the policy's own. And
+    where episodes end, what is left to find is mostly more ways to fail. In both cases, more and
+    more rounds go to `Noisy` as the data grows.
 
     Args:
         candidates: Sequences imagined at each decision.
@@ -129,9 +126,24 @@ class Curious(Explorer):
     def policy(self, plan: Plan, model: Model, data: Dataset, rng: Rng) -> Policy:
         if not len(data):
             return UniformPolicy(self.problem.actions)
-        if data.all().terminated.any() and len(data) * uniform((), rng) > _CURIOUS_ROWS:
+        if (chance := _curiosity(model, data, rng)) < 1 and uniform((), rng) > chance:
             return Noisy(self.problem).policy(plan, model, data, rng)
         return CuriousPolicy(self, plan, model, data.pool(_REMEMBERED, rng).next_obs)
+
+
+def _curiosity(model: Model, data: Dataset, rng: Rng) -> float:
+    """The chance that a round is curious. It fades, unless the reward gives nothing to climb."""
+    fading = _CURIOUS_ROWS / len(data)
+    if fading >= 1 or data.all().terminated.any():
+        return fading
+    rewards = data.latest().reward
+    unpaid = float((rewards == rewards.min()).float().mean())
+    # A reward that is only the action's cost stays the same in another state.
+    rows = data.sample(_REMEMBERED, rng)
+    here = model.sample(rows.obs, rows.action, rng.clone_state()).reward
+    elsewhere = model.sample(rows.obs.roll(1, 0), rows.action, rng).reward
+    by_state = float((here - elsewhere).var() / (2 * here.var()).clamp(min=1e-30))
+    return max(fading, unpaid**4, 1 - by_state / _BLIND)
 
 
 class CuriousPolicy(Policy):

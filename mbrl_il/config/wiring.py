@@ -25,6 +25,7 @@ from mbrl_il.process import seeded
 from mbrl_il.randomness import derive_rng
 from mbrl_il.regret import Tracker, default_trackers
 from mbrl_il.rules import apply_rules
+from mbrl_il.systems.system import time_limit
 
 _CONTRACTS: dict[str, Any] = {
     "learner": ModelLearner,
@@ -56,7 +57,7 @@ def make_problem(settings: Settings, env: Any) -> Problem:
     reward, terminated = (import_path(rule) if isinstance(rule, str) else rule for rule in rules)
     spaces = copy.deepcopy((env.observation_space, env.action_space))  # ours to seed
     problem = Problem(*spaces, reward=reward, terminated=terminated, device=settings.device)
-    gamma = defaults.options(problem)["run"]["gamma"] if settings.gamma is None else settings.gamma
+    gamma = defaults.discount(time_limit(env)) if settings.gamma is None else settings.gamma
     problem = replace(problem, gamma=gamma)
     if settings.relabel_goals and not reward:
         problem = replace(problem, goal=Goal.of(env, problem.observations))
@@ -76,11 +77,11 @@ def fill_defaults(settings: Settings, problem: Problem, budget: int) -> Settings
     explorer = names.pop("explorer")
     if settings.baseline is not None and explorer == "curious":
         explorer = "noisy"  # the unknown is where a limit that nobody listed lies
-    filled = replace(settings, gamma=problem.gamma, **_merged(settings, names))
+    filled = replace(settings, **_merged(settings, names))
     factory, options = _resolve("collector", filled.collector)
     if "explorer" not in options and _takes(factory, "explorer"):
         filled = replace(filled, **_merged(filled, {"explorer": explorer}))
-    return replace(filled, **complete_components(filled.options(), problem))
+    return replace(filled, gamma=problem.gamma, **complete_components(filled.options(), problem))
 
 
 def _may_count(settings: Settings, problem: Problem, budget: int) -> bool:
@@ -97,25 +98,30 @@ def _may_count(settings: Settings, problem: Problem, budget: int) -> bool:
 def complete_components(config: dict[str, Any], problem: Problem) -> dict[str, Any]:
     """The components of `config`, each shipped one by its short name and with all its options."""
     apart = {name for parts in _PARTS.values() for name in parts if config.get(name) is not None}
-    return {slot: _complete(slot, config.get(slot), problem, apart) for slot in SLOTS}
+    # A discount that the user chose holds for the actor from the first round.
+    warms_up = config.get("gamma") is None and not problem.actions.finite
+    chosen = {"short_sighted": warms_up}
+    return {slot: _complete(slot, config.get(slot), problem, apart, chosen) for slot in SLOTS}
 
 
-def _complete(slot: str, spec: Any, problem: Problem, apart: set[str]) -> Any:
-    """`apart` names the parts that the run's own options give."""
+def _complete(slot: str, spec: Any, problem: Problem, apart: set[str], chosen: dict) -> Any:
+    """`apart` names the parts that the run's own options give, and `chosen` the defaults that
+    follow from them.
+    """
     name, given = _name_and_options(slot, spec)
     name = defaults.short_name(name if isinstance(name, str) else path_of(name) or "") or name
     if not (_is_sb3(slot, name) or (isinstance(name, str) and name in defaults.NAMES[slot])):
         return spec
     factory, left_out = _resolve(slot, name)[0], (*SLOTS, *apart, "problem", "algorithm", "options")
     usual = {key: each.default for key, each in keywords(factory).items() if key not in left_out}
-    usual |= _tuned(factory, problem)
+    usual |= _tuned(factory, problem) | {key: chosen[key] for key in chosen if key in usual}
     if issubclass(factory, OracleLearner):
         loss = {"init_args": {"weight": factory.advantage_weight}}
         parts = {"model": factory.default_model(problem), "loss": loss}
         usual |= {key: part for key, part in parts.items() if key not in apart}
     options = usual | _stated(factory, given, problem)
     for key in options.keys() & SLOTS:
-        options[key] = _complete(key, options[key], problem, set())
+        options[key] = _complete(key, options[key], problem, set(), chosen)
     return {"class_path": name, "init_args": options} if options else name
 
 

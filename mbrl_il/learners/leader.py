@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mbrl_il.core import Loss, Metrics, Model, ModelLearner, Value
 from mbrl_il.data import Dataset, Transitions
-from mbrl_il.defaults import supplied
+from mbrl_il.defaults import NARROWEST, capacity, supplied
 from mbrl_il.errors import InputError
 from mbrl_il.losses import AdvantageSurrogate, ModelLoss
 from mbrl_il.models.ensemble import Ensemble
@@ -81,9 +81,9 @@ class FollowTheLeader(OracleLearner):
         loss: By default the likelihood plus the advantage surrogate.
         frozen_values: Score each round's rows with that round's value, not with the latest.
         updates: Gradient steps a round. By default, one for each new row and `extra_updates` more,
-            kept between `least_updates` and `most_updates`.
+            kept between `least_updates` and `most_updates`. The extra ones double with much data.
         rows_per_extra_update: If above 0, the extra updates come in as the data grows.
-        batch_size: Rows a gradient step.
+        batch_size: Rows a gradient step. By default 64, and up to 128 as the data grows.
         rate: The learning rate at the start of each round. It follows a cosine within the round.
         decay: Weight decay, the regulariser.
         recency: Row i of the data is drawn as often as i to this power, so 0 is uniform.
@@ -104,7 +104,7 @@ class FollowTheLeader(OracleLearner):
         rows_per_extra_update: int,
         least_updates: int,
         most_updates: int,
-        batch_size: int,
+        batch_size: int | None = None,
         rate: float,
         decay: float,
         recency: float,
@@ -121,6 +121,12 @@ class FollowTheLeader(OracleLearner):
         self.batch_size, self.rate, self.recency = batch_size, rate, recency
         self.optimiser = Adam(self.parameters, decay=decay)
 
+    def update(self, data: Dataset, value: Value, rng: Rng) -> Metrics:
+        if self.network.grow(len(data)):
+            self.parameters = _trainable_parameters(self.network)
+            self.optimiser.start(self.parameters)
+        return super().update(data, value, rng)
+
     def learn(self, oracle: "Oracle") -> Metrics:
         updates = self.updates or self._scheduled_updates(oracle)
         cosine = (1 + math.cos(math.pi * done / updates) for done in range(updates))
@@ -130,12 +136,12 @@ class FollowTheLeader(OracleLearner):
 
     def gradient_step(self, oracle: "Oracle", rate: Tensor) -> Tensor:
         """Update the model on one minibatch, and return its loss."""
-        loss = oracle(oracle.sample(self.batch_size, self.recency))
+        loss = oracle(oracle.sample(self.batch_size or capacity(0, oracle.pooled), self.recency))
         self.optimiser.minimise(loss, rate)
         return loss
 
     def _scheduled_updates(self, oracle: "Oracle") -> int:
-        extra = self.extra_updates
+        extra = round(self.extra_updates * capacity(0, oracle.pooled) / NARROWEST)
         if self.rows_per_extra_update:
             extra = min(extra, oracle.pooled // self.rows_per_extra_update)
         return min(max(oracle.fresh + extra, self.least_updates), self.most_updates)

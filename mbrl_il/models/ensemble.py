@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from mbrl_il.core import Outcomes, Step
 from mbrl_il.data import Transitions
-from mbrl_il.defaults import supplied
+from mbrl_il.defaults import capacity
 from mbrl_il.models.trainable import DensityModel, Forecast
 from mbrl_il.nn.networks import MLP, Normaliser, annealing, inverse, moments, resting
 from mbrl_il.problem import Problem
@@ -30,6 +30,7 @@ _RESTING_SPREAD_WEIGHT = 0.01
 _CHANCE = 0.02  # that terminations at random show any limit
 _SURVIVORS = 2000  # rows that the reward of an ending is measured against
 _RIDGE = 1e-3
+_LAYERS = 3
 
 
 class Ensemble(DensityModel):
@@ -39,7 +40,7 @@ class Ensemble(DensityModel):
 
     Args:
         members: The number of networks.
-        hidden: Their hidden layers.
+        hidden: Their hidden layers. By default three, which widen as the data grows.
         linear: Add a linear map from inputs to outputs, which extrapolates well from few steps.
     """
 
@@ -51,21 +52,21 @@ class Ensemble(DensityModel):
     spread_weight: Tensor  # of the gradient of each target's spread
     end_weight: Tensor  # of a termination in the likelihood
 
-    tuned_as = "ensemble"
     draws_outcomes = True
 
-    @supplied
     def __init__(
         self,
         problem: Problem,
         *,
-        hidden: Sequence[int],
+        hidden: Sequence[int] | None = None,
         members: int = 4,
         linear: bool = True,
     ) -> None:
         super().__init__(problem)
         observations, actions = problem.plain.observations, problem.actions
-        self.members = members
+        self.members, self.grows = members, hidden is None
+        if hidden is None:
+            hidden = [capacity(problem.observations.feature_width)] * _LAYERS
         self.obs_inputs = Normaliser(problem.observations)
         self.action_inputs = Normaliser(actions).fit_bounds()
         width = problem.observations.feature_width + actions.feature_width
@@ -88,6 +89,12 @@ class Ensemble(DensityModel):
         self.register_buffer("spread_weight", torch.ones(targets))
         self.register_buffer("end_weight", torch.zeros(()))
         self.to(problem.device)
+
+    def grow(self, rows: int) -> bool:
+        width = capacity(self.problem.observations.feature_width, rows)
+        if grown := self.grows and width > self.network.width:
+            self.network.widen(width)
+        return grown
 
     def calibrate(self, data: Transitions) -> None:
         self.obs_inputs.fit(data.obs)

@@ -29,6 +29,10 @@ class TrainableModel(Model, nn.Module):
     def calibrate(self, data: Transitions) -> None:
         """Take note of the data's scale and range, before each round of training."""
 
+    def grow(self, rows: int) -> bool:
+        """Add the parameters that so many rows can fit. Returns whether any were replaced."""
+        return False
+
     def snapshot(self) -> Self:
         """A copy to plan in, which later training does not change."""
         copied = frozen_copy(self)

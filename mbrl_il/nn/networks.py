@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mbrl_il.core import Metrics
+from mbrl_il.data import Dataset
 from mbrl_il.errors import InputError
 from mbrl_il.process import initial_normal
 from mbrl_il.spaces import Codec
@@ -20,6 +21,7 @@ _ANNEALED_FROM = 400  # real steps
 _INPUT_LIMIT = 10.0  # deviations; keeps predictions bounded far from the data
 _SPIKE = 3.0  # the largest feature of a column that mostly rests
 _RESTING_ROWS = 1000
+_FRESH = 16  # rounds of the latest one's size
 
 
 class MLP(nn.Module):
@@ -54,6 +56,28 @@ class MLP(nn.Module):
         tensors: list = list(self._parameters.values())
         return list(zip(tensors[::2], tensors[1::2], strict=True))
 
+    @property
+    def width(self) -> int:
+        """Of the widest hidden layer."""
+        return max((weight.shape[-2] for weight, _ in self.layers()[1:]), default=0)
+
+    @torch.no_grad()
+    def widen(self, width: int) -> None:
+        """Give each hidden layer `width` units, and keep the function (Net2Net: Chen and others,
+        2016). A new unit copies an old one, and the two share its outgoing weights unevenly.
+        """
+        for layer in range(self.depth - 1):
+            while (added := min(width - (had := self.layers()[layer][1].shape[-1]), had)) > 0:
+                incoming, (outgoing, _) = self.layers()[layer : layer + 2]
+                for name, tensor in zip(("weight", "bias"), incoming, strict=True):
+                    self._replace(f"{name}{layer}", [tensor, tensor[..., :added]], -1)
+                shared, others = outgoing.split([added, had - added], -2)
+                moved = shared * (1 + initial_normal(*shared.shape).to(shared)) / 2
+                self._replace(f"weight{layer + 1}", [shared - moved, others, moved], -2)
+
+    def _replace(self, name: str, parts: list[Tensor], dim: int) -> None:
+        self.register_parameter(name, nn.Parameter(torch.cat(parts, dim)))
+
     def forward(self, x: Tensor) -> Tensor:
         *hidden, (weight, bias) = self.layers()
         product = torch.addmm if weight.dim() == 2 else torch.baddbmm
@@ -75,13 +99,22 @@ class Normaliser(nn.Module):
         self.register_buffer("gain", torch.ones(codec.feature_width))
         self.register_buffer("offset", torch.zeros(codec.feature_width))
 
-    def fit(self, rows: Tensor) -> None:
-        """Standardise the continuous columns. One that has never changed is ignored."""
+    def fit(self, rows: Tensor, pace: float = 1.0) -> None:
+        """Standardise the continuous columns. One that has never changed is ignored.
+
+        With a `pace` below 1, each scale moves only that share of the way.
+        """
         if self.codec.continuous:
             columns = rows[:, self.codec.continuous]
             mean, deviation = moments(columns)
             spikes = (columns - mean).abs().amax(0) * (resting(columns) & (deviation > 0))
-            self._set(mean, deviation.maximum(spikes / _SPIKE) / self.codec.emphasis)
+            deviation = deviation.maximum(spikes / _SPIKE) / self.codec.emphasis
+            if pace < 1:
+                before = inverse(self.gain[: len(mean)])
+                share = torch.where(before > 0, pace, 1.0)
+                mean = torch.lerp(-self.offset[: len(mean)] * before, mean, share)
+                deviation = before ** (1 - share) * deviation**share
+            self._set(mean, deviation)
 
     def fit_bounds(self) -> "Normaliser":
         """Scale the continuous columns of a bounded space as if they were uniform."""
@@ -125,7 +158,12 @@ class Adam:
     """
 
     def __init__(self, parameters: Iterable[Tensor], *, decay: float = 0.0) -> None:
-        self.parameters, self.decay = list(parameters), decay
+        self.decay = decay
+        self.start(parameters)
+
+    def start(self, parameters: Iterable[Tensor]) -> None:
+        """Optimise `parameters` from now on, with no memory of earlier steps."""
+        self.parameters = list(parameters)
         self.means = [torch.zeros_like(tensor) for tensor in self.parameters]
         self.squares = [torch.zeros_like(tensor) for tensor in self.parameters]
         device = self.parameters[0].device
@@ -185,6 +223,11 @@ def exact(numbers: float | Sequence[float] | Tensor, device: str | torch.device)
 def annealing(data: Sized) -> float:
     """A factor on learning rates: large steps learn fast, but fit a large dataset badly."""
     return min(1.0, math.sqrt(_ANNEALED_FROM / len(data)))
+
+
+def freshness(data: Dataset) -> float:
+    """1 while the latest round is much of the data, and near 0 once it is little."""
+    return min(1.0, _FRESH * len(data.latest()) / len(data)) ** 2
 
 
 def frozen_copy(module: AnyModule) -> AnyModule:

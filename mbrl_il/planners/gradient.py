@@ -5,6 +5,7 @@ reparameterised steps. As in Dreamer (Hafner and others, 2020), the rollouts are
 real states, and are scored by λ-returns, which the critic learns too.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from mbrl_il.core import Metrics, Model, Plan, Planner, Policy, Value
 from mbrl_il.data import Dataset, Transitions
-from mbrl_il.defaults import supplied
+from mbrl_il.defaults import NARROWEST, capacity, supplied
 from mbrl_il.errors import InputError
 from mbrl_il.nn.actor_critic import (
     MINIBATCHES,
@@ -23,12 +24,11 @@ from mbrl_il.nn.actor_critic import (
     EMAPolicy,
     GaussianActor,
 )
-from mbrl_il.nn.networks import Adam, Normaliser, annealing, exact, frozen_copy, inverse
+from mbrl_il.nn.networks import Adam, Normaliser, annealing, exact, freshness, frozen_copy, inverse
 from mbrl_il.nn.rollouts import POOL, Rollout, Starts, effort, imagine
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, integers
 
-_BASE_WIDTH = 64  # wider layers take smaller steps
 # The effective horizon, 1 / (1 - γ), at first, and the real steps that add 1 to it.
 _FIRST_HORIZON, _STEPS_PER_HORIZON = 30, 25
 _MOST_ENTROPY_DECAY = 0.9
@@ -57,22 +57,26 @@ class GradientPlanner(Planner):
         horizon: Imagined steps before the value takes over. Each past action in the state adds
             one, since an action may take that long to show.
         rollouts: Rollouts a batch.
-        hidden: Hidden layers of the actor and of the value.
+        hidden: Hidden layers of the actor and of the value. By default two, which widen as the
+            data grows.
         rate: The actor's learning rate.
         start_recency: Real state i starts a rollout as often as i to this power.
         carried: The share of rollouts that go on from where the last ones ended.
-        short_sighted: Discount more steeply than γ until there is much data, since a long
-            effective horizon on little data settles for standing still.
+        short_sighted: Where the system can fall, warm the actor up on a horizon that grows with
+            the data until it is γ's. The plan's value is at γ throughout. A run turns this on for
+            continuous actions, unless it is given a `gamma`.
         range_penalty: Penalise states beyond the range that the system has survived.
         sharp_critic: Start the value's first layer steep, and fit it in more minibatches.
         normed_critic: Give the value layer normalisation.
         target_entropy: Of a column of the action, less a uniform policy's. Not for `fqi`.
-        entropy_decay: What each real step takes off that target, while no episode has terminated.
-        ema: The newest actor's share in the moving average that acts. With 0 it acts alone.
+        entropy_decay: What a real step takes off that target at first, until an episode terminates.
+        ema: The newest actor's least share in the moving average that acts. Its share is larger
+            while a round is much of the data. With 0 it acts alone.
     """
 
     tuned_as = "gradient"
     ema_policy: EMAPolicy | None = None
+    far_critic: Critic | None = None  # at γ, while the actor's own critic is short-sighted
 
     @supplied
     def __init__(
@@ -84,11 +88,11 @@ class GradientPlanner(Planner):
         growth: float,
         horizon: int,
         rollouts: int,
-        hidden: Sequence[int],
+        hidden: Sequence[int] | None = None,
         rate: float,
         start_recency: float,
         carried: float,
-        short_sighted: bool,
+        short_sighted: bool = False,
         range_penalty: bool,
         sharp_critic: bool,
         normed_critic: bool,
@@ -104,7 +108,10 @@ class GradientPlanner(Planner):
             raise InputError(
                 "carried and ema must be from 0 to 1; growth and start_recency at least 0."
             )
-        self.problem, self.hidden, self.rate = problem, hidden, rate
+        self.problem, self.rate, self.grows = problem, rate, hidden is None
+        self.hidden = (
+            [capacity(problem.observations.feature_width)] * 2 if hidden is None else hidden
+        )
         self.iterations, self.base_iterations, self.growth = iterations, base_iterations, growth
         late = problem.window.past_actions if problem.window else 0
         self.horizon, self.rollouts = horizon + late, rollouts
@@ -115,7 +122,7 @@ class GradientPlanner(Planner):
         self.inputs = Normaliser(problem.observations)
         self.actor = self.make_actor().to(problem.device)
         self.critic = Critic(
-            self.inputs, hidden, problem.device, sharp=sharp_critic, normed=normed_critic
+            self.inputs, self.hidden, problem.device, sharp=sharp_critic, normed=normed_critic
         )
         self.optimiser = Adam(self.actor.parameters())
         self.temperature = exact(_FIRST_TEMPERATURE, problem.device)
@@ -125,21 +132,25 @@ class GradientPlanner(Planner):
         return kind(self.problem, self.inputs, self.hidden)
 
     def plan(self) -> Plan:
-        return Plan(self.ema_policy or frozen_copy(self.actor), frozen_copy(self.critic.value))
+        value = (self.far_critic or self.critic).value
+        return Plan(self.ema_policy or frozen_copy(self.actor), frozen_copy(value))
 
     def update(self, model: Model, data: Dataset, rng: Rng) -> Metrics:
         context = self._prepare(model, data, rng)
         iterations = self.iterations or effort(data, self.base_iterations, self.growth)
         # The rates fall to 0 over the second half of the round, so that the actor settles.
-        annealed = annealing(data) * _BASE_WIDTH / max([_BASE_WIDTH, *self.hidden])
+        # Wider layers take smaller steps.
+        annealed = annealing(data) * NARROWEST / max(NARROWEST, self.actor.network.width)
         paces = [annealed * min(1, 2.0 * (1 - done / iterations)) for done in range(iterations)]
         for pace in exact(paces, self.problem.device):
             if not self.gradient_step(context, pace):
                 self.critic.settle(context.real.reward[0] / (1 - context.gamma))
                 break
-        if self.ema:
-            self.ema_policy = EMAPolicy(self.actor, self.ema_policy, self.ema)
-        return self.critic.metrics(self.optimiser) | {"gamma": context.gamma}
+        share = max(self.ema, freshness(data)) if self.ema else 1
+        self.ema_policy = EMAPolicy(self.actor, self.ema_policy, share) if share < 1 else None
+        metrics = (self.far_critic or self.critic).metrics(self.optimiser)
+        warming = {"warm_up_horizon": 1 / (1 - context.gamma)} if self.far_critic else {}
+        return metrics | warming | {"gamma": self.problem.gamma}
 
     def gradient_step(self, context: "RoundContext", pace: Tensor) -> bool:
         """Update the actor and then the critic from one batch of rollouts, at `pace` times their
@@ -149,6 +160,10 @@ class GradientPlanner(Planner):
         if not self.critic.started() and _nothing_to_gain(self.problem, context.real, rollout):
             return False
         self.critic.fit(rollout, returns, context.rng, pace, context.minibatches)
+        if self.far_critic:
+            with torch.no_grad():
+                returns = self.far_critic.returns(rollout, self.problem.gamma)
+            self.far_critic.fit(rollout, returns, context.rng, pace, 1)
         context.starts.advance(rollout, context.rng)
         return True
 
@@ -172,21 +187,38 @@ class GradientPlanner(Planner):
         self.temperature.mul_((_TEMPERATURE_RATE * shortfall).exp()).clamp_(1e-5, 10)
         return rollout, returns
 
+    def _copy_critic(self) -> Critic:
+        return copy.deepcopy(self.critic, {id(self.inputs): self.inputs})
+
+    def _grow(self, rows: int) -> None:
+        width = capacity(self.problem.observations.feature_width, rows)
+        if self.grows and width > self.actor.network.width:
+            self.ema_policy = None
+            self.actor.network.widen(width)
+            self.optimiser.start(self.actor.parameters())
+            for critic in filter(None, (self.critic, self.far_critic)):
+                critic.value.network.widen(width)
+                critic.optimiser.start(critic.value.parameters())
+
     def _prepare(self, model: Model, data: Dataset, rng: Rng) -> "RoundContext":
         real, gamma = data.pool(POOL, rng), self.problem.gamma
-        self.inputs.fit(real.obs)
+        self._grow(len(data))
+        # One odd episode must not move the inputs' scales under a policy that took long to learn.
+        self.inputs.fit(real.obs, freshness(data) if self.inputs.offset.any() else 1.0)
         largest = real.reward.abs().max() / (1 - gamma)
         if data.edition(len(data)):  # V may have learned from a row that is now set aside
             self.critic.forget_beyond(2 * largest)
         elif largest > 0 and not self.problem.reward:  # a rule may pay more than was ever seen
             self.critic.forget_beyond(_DIVERGED * largest)
-        if self.short_sighted:
+        if self.short_sighted and _can_fall(real):
             gamma = min(gamma, 1 - 1 / max(_FIRST_HORIZON, len(data) / _STEPS_PER_HORIZON))
+        warming = gamma < self.problem.gamma
+        self.far_critic = (self.far_critic or self._copy_critic()) if warming else None
         penalty = UncertaintyPenalty(model, real, self.critic.value, gamma, self.range_penalty)
         # Where episodes can end, noisy actions teach the policy to recover. Elsewhere they only
         # lower its return.
-        decay = 0.0 if penalty.can_end else self.entropy_decay
-        target_entropy = self.target_entropy - min(decay * len(data), _MOST_ENTROPY_DECAY)
+        decay = 0.0 if penalty.can_end else self.entropy_decay * len(data)
+        target_entropy = self.target_entropy - decay / (1 + decay / _MOST_ENTROPY_DECAY)
         starts = Starts(
             real.obs, self.rollouts, rng, recency=self.start_recency, carried=self.carried
         )
@@ -206,6 +238,18 @@ class RoundContext:
     target_entropy: float
     minibatches: int  # of the critic
     rng: Rng
+
+
+def _can_fall(real: Transitions) -> bool:
+    """Whether episodes end by failure, while some ways of going on pay more than others.
+
+    A far-sighted actor that is still clumsy then settles for standing still, or for ending at once.
+    """
+    falls, lived = real[real.terminated], real.reward[~real.terminated]
+    if len(falls.step.unique()) < 2 or len(lived.unique()) < 2:  # or a clock ends each episode
+        return False
+    costly = lived.median() > 0 or falls.reward.max() < lived.min()
+    return bool(costly and falls.reward.max() <= lived.max())
 
 
 def _nothing_to_gain(problem: Problem, real: Transitions, rollout: Rollout) -> bool:
@@ -331,7 +375,7 @@ class UncertaintyPenalty:
         low, high = torch.cat([real.obs, real.next_obs[~real.terminated]]).aminmax(dim=0)
         self.middle, self.gain = (low + high) / 2, inverse((high - low) / 2)
         self.can_end = bool(real.terminated.any())
-        self.ranges = ranges and self.can_end and len(low) <= _MOST_RANGED_COLUMNS
+        self.ranges = ranges and self.can_end and int((high > low).sum()) <= _MOST_RANGED_COLUMNS
         self.poor = float(real.reward.quantile(_POOR)) / (1 - gamma)
         some = real[:: max(len(real) // _CALIBRATION_ROWS, 1)]
         if self.can_end:  # poor rewards lead to an end, so they cannot go on for ever

@@ -295,7 +295,7 @@ class SparseValue(nn.Module):
         self.inputs = Normaliser(problem.observations).to(problem.device)
         self.inputs.fit(obs)
         self.mean, self.scale = moments(returns)
-        hidden = defaults.options(problem)["gradient"]["hidden"]
+        hidden = [defaults.capacity(problem.observations.feature_width)] * 2
         sizes = [problem.observations.feature_width, *hidden, 1]
         self.network = MLP(sizes, members=_MEMBERS, output_gain=0.0).to(problem.device)
 

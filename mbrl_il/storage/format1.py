@@ -27,7 +27,13 @@ _UNSET: dict[str | None, dict[str, Any]] = {
     "simplex": {"gain": 10.0},
     "gaussian-actor": {"gain": 3.0},
     "search-policy": {"particles": 4, "elite_share": 0.125, "least_distance": 0.1},
-    "ensemble": {"min_log_std": -7.0, "max_log_std": 1.0, "spread_offset": 1.0, "end_reward": 0.0},
+    "ensemble": {
+        "min_log_std": -7.0,
+        "max_log_std": 1.0,
+        "spread_offset": 1.0,
+        "end_reward": 0.0,
+        "grows": False,
+    },
 }
 _TABLE = re.compile(f"/({'|'.join(MODULE_TABLES)})(?=/)")
 

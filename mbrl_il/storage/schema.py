@@ -12,7 +12,7 @@ from typing import Any
 
 _ORACLE = "network loss values parameters"
 _ACTOR = "inputs network actions"
-_ACTOR_CRITIC = "inputs actor critic optimiser temperature ema=ema_policy"
+_ACTOR_CRITIC = "inputs actor critic far_critic optimiser temperature ema=ema_policy"
 _DENSE = "problem width reward"
 # fmt: off
 KINDS: dict[str, tuple[str, str]] = {
@@ -51,7 +51,7 @@ KINDS: dict[str, tuple[str, str]] = {
     "ensemble": ("models.ensemble:Ensemble", "problem members classes heads obs_inputs "
                  "action_inputs network linear target_mean target_scale target_gain low high "
                  "end_weight end_reward limits spread_weight min_log_std max_log_std spread_offset "
-                 "trains_spread weighs_spread learns_ends"),
+                 "trains_spread weighs_spread learns_ends grows"),
     "limits": ("models.ensemble:Limits", "edges slopes found"),
     "mixture": ("models.mixture:Mixture", "problem blend models"),
     "simulator-mixture": ("simulators.mixture:SimulatorMixture", "problem blend models"),
@@ -97,8 +97,7 @@ KINDS: dict[str, tuple[str, str]] = {
     "primed-planner": ("simulators.head_start:PrimedPlanner", "planner prior"),
     "brought-policy": ("simulators.expert:BroughtPolicy", ""),
     # Collectors and explorers
-    "episode-collector": ("collectors.episodes:EpisodeCollector", "explorer taken lead exploring "
-                          "can_end sparse"),
+    "episode-collector": ("collectors.episodes:EpisodeCollector", "explorer taken lead exploring"),
     "generative-collector": ("collectors.generative:GenerativeCollector", "explorer table_states "
                              "lead"),
     "uniform": ("collectors.episodes:Uniform", ""),

@@ -28,10 +28,15 @@ _LARGEST = float(np.finfo(np.float32).max)
 EPISODE_CAP = 1000  # for envs with no time limit of their own
 
 
+def time_limit(env: gym.Env) -> int | None:
+    """The limit on an episode's length that the env declares, if it does."""
+    clocks = (layer for layer in layers(env) if isinstance(layer, gym.wrappers.TimeLimit))
+    return min((clock._max_episode_steps for clock in clocks), default=None)
+
+
 def episode_limit(env: gym.Env) -> int:
     """The env's own time limit, or `EPISODE_CAP`."""
-    clocks = (layer for layer in layers(env) if isinstance(layer, gym.wrappers.TimeLimit))
-    return min((clock._max_episode_steps for clock in clocks), default=EPISODE_CAP)
+    return time_limit(env) or EPISODE_CAP
 
 
 def is_simulator(env: gym.Env) -> bool:

@@ -144,8 +144,7 @@ KINDS: dict[str, tuple[str, str]] = {
     "online-loss": ("regret.estimates:OnlineLoss", "tickets rows errors"),
     "return-gap-tracker": ("regret.estimates:ReturnGapTracker", "real_steps starts episodes "
                            "recent begun last_step value_span reward_span"),
-    "symptoms": ("regret.symptoms:Symptoms", ""),  # of older files; such a tracker starts afresh
-    "recent-symptoms": ("regret.symptoms:Symptoms", "measured_at novelty found gaps"),
+    "symptoms": ("regret.symptoms:Symptoms", "measured_at novelty found gaps"),
     "certificate": ("regret.certificate:Certificate", "optimistic pessimistic actions"),
 }
 # fmt: on

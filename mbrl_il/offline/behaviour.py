@@ -23,8 +23,9 @@ NO_SPREAD = 0.01  # of an action's range, or of the steps for a discrete one
 _EXACT = 0.001  # of the range: a mean error that is as good as none
 _PROBES, _NEIGHBOURS, _BLOCK = 400, 24, 10  # rows
 _HELD_OUT = 4  # one block in so many
-_RADII, _RESTING = (2.0, 1.0, 0.5, 0.25), 0.1  # deviations; the least share of the rows within
+_RADII, _RESTING = (0.25, 0.5, 1.0, 2.0), 0.1  # deviations; the least share of the rows within
 _ALIKE = 0.2  # deviations between two observations
+_WORSE = 1.1  # a factor on an error
 _HIDDEN, _BATCH, _RATE, _UPDATES = (64, 64), 128, 0.01, 1000
 _SURE = 20  # tries of a pair, at which its support is one half
 _CHECKED = 500  # rows
@@ -147,17 +148,22 @@ class _Search:
 
     def _finished(self, curved: _Candidate) -> _Candidate:
         """Trained on all the rows. A controller at rest shows its gains only faintly, and a network
-        that gets them wrong may not stay there. So a linear map acts as far out as it is as good.
+        that gets them wrong may not stay there. So a linear map acts as far out as it is as good
+        as the network, and as the maps of smaller regions are in theirs.
         """
         found, window = copy.deepcopy(curved.copy), curved.copy.problem.window
+        distance, inner = found.distance(curved.states)[:, 0], list[tuple[_Candidate, Tensor]]()
         for radius in () if self.problem.actions.finite else _RADII:
-            near = found.distance(curved.states)[:, 0] <= radius
-            if near.float().mean() < _RESTING:
-                break
+            if (near := distance <= radius).float().mean() < _RESTING:
+                continue
             local = self._linear(window.length if window else 0, radius)
-            if self._error(local, near) <= self._error(curved, near) + _EXACT:
-                found.weights, found.radius = local.copy.weights, radius
+            if any(
+                self._error(local, rows) > _WORSE * self._error(rival, rows) + _EXACT
+                for rival, rows in [(curved, near), *inner]
+            ):
                 break
+            found.weights, found.radius = local.copy.weights, radius
+            inner.append((local, near))
         return self._trained(replace(curved, copy=found), torch.ones_like(self.held))
 
     def _by_mode(

@@ -59,6 +59,7 @@ class Readings:
         self.obs, self.action, self.next_obs, self.reward, self.ended = (
             column.numpy(force=True) for column in columns
         )
+        self.step = rows.step.numpy(force=True)
         self.slack = max(1, _ENOUGH / len(rows))
         self.suspects: dict[int, tuple[np.ndarray, _Bulk]] = {}  # a column's suspect values
         self.steps = np.full(self.obs.shape[1], np.inf)  # the largest usual change of each column
@@ -121,15 +122,11 @@ class Readings:
         credible = modest & (self.ended[suspects] | (sizes > 0) & (not len(skipped)))
         real[placed] = self._real(suspects[placed], sizes[placed], credible[placed])
         real |= placed & modest & self._jolted(suspects)
-        bonus = placed & modest & (sizes > 0)
-        if bonus.any():
-            # Where nothing else pays, there is nothing to spoil, so less proof is asked.
-            unpaid = low == high and not self.ended.any()
-            for own, alike in _by_size(sizes[bonus]):
-                paid = suspects[bonus][alike]
-                visits = self._visits(paid)
-                plausible = len(visits) <= _FEW or len(visits) <= _LASTING * len(paid)
-                real[bonus.nonzero()[0][own]] |= (unpaid and plausible) or self._triggered(visits)
+        unpaid = low == high and not self.ended.any()
+        asked = np.flatnonzero(placed & modest)
+        for own, alike in _by_size(sizes[asked]):
+            paid, bonus = suspects[asked[alike]], sizes[asked[own]][0] > 0
+            real[asked[own]] |= self._timed(paid) or (bonus and self._earned(paid, unpaid))
         real &= np.abs(sizes) < _ABSURD
         wild, sound = suspects[~real], np.setdiff1d(self.sample, np.union1d(suspects, skipped))
         if not (len(wild) and len(sound)):
@@ -219,11 +216,17 @@ class Readings:
                 new[own] = modest[own] & (np.median(apart.min(1)) > self._lonely(others))
         return self._with_doubts(suspects, sure, new)
 
-    def _triggered(self, visits: np.ndarray) -> bool:
-        """Whether one column is alike at all of `visits`, as a speed or a distance that pays is.
+    def _timed(self, paid: np.ndarray) -> bool:
+        """Whether the rows `paid` all come at one step of their episodes, as a payout does."""
+        steps = self.step[paid]
+        return len(steps) > 1 and steps.min() == steps.max() >= 0
 
-        Distances over all the columns miss that, where the others are many.
-        """
+    def _earned(self, paid: np.ndarray, unpaid: bool) -> bool:
+        """Whether the bonuses in the rows `paid` have a cause. `unpaid` if nothing else pays."""
+        visits = self._visits(paid)
+        if unpaid and len(visits) <= max(_FEW, _LASTING * len(paid)):  # there is nothing to spoil
+            return True
+        # A speed or a distance that pays is one column, which distances over all of them miss.
         others, reached = self.next_obs[self.sample], self.next_obs[visits]
         between = (others >= reached.min(0)) & (others <= reached.max(0))
         share = ((between.sum(0) + 1) / (len(others) + 1)).min()

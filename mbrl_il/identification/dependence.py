@@ -154,17 +154,21 @@ class Dependence:
         return by_block(self.sample.joined([each[~half] for each, half in errors]))
 
     @torch.no_grad()
-    def model_errors(self, model: Model, view: View, rng: Rng) -> np.ndarray:
-        """Of the mean of a run's model, which may have seen these rows: [targets, blocks]."""
-        index, reach = self.sample.index, view.window.length if view.window else 0
+    def model_errors(self, model: Model, view: View, rng: Rng, last: int = 0) -> np.ndarray:
+        """Of the mean of a run's model, on the sample or on the `last` rows: [targets, blocks]."""
+        index = np.arange(len(self.rows))[-min(last, _ROWS) :] if last else self.sample.index
+        reach = view.window.length if view.window else 0
         near = np.unique((index[:, None] - np.arange(reach + 1)).clip(min=0))  # a log may be huge
         states = view.states(self.rows[torch.from_numpy(near)])
         rows = states[torch.from_numpy(near.searchsorted(index))]
         width, misses = self.problem.observations.width, []
+        real = self._targets(
+            rows.obs[:, :width], rows.next_obs[:, :width], rows.reward, rows.terminated
+        )
         for _ in range(2):  # the product of two independent draws is free of their noise
             step = model.sample(rows.obs, rows.action, rng)
             parts = rows.obs[:, :width], step.next_obs[:, :width], step.reward, 1 - step.continues
-            misses.append((self._targets(*parts) - self._raw) * gain(self._raw))
+            misses.append((self._targets(*parts) - real) * gain(self._raw))
         return by_block(misses[0] * misses[1]).clip(min=0)
 
     def _targets(self, obs: Tensor, next_obs: Tensor, reward: Tensor, ended: Tensor) -> np.ndarray:

@@ -47,10 +47,11 @@ class Evidence(ABC):
 class Regressed(Evidence):
     """From regressions. A fit to the present that is merely poor errs alike in successive steps,
     so the past helps it too. The past must therefore beat a polynomial and a network, and either
-    by far, or also the run's own model on the rows that it was trained on.
+    also the run's own model on the rows that it was trained on, or all three by far on new rows.
 
     Args:
         model_errors: Gives `Dependence.model_errors` of that model.
+        new_errors: Gives those of the model before it, on rows that it had not seen.
         skipped: Columns that are no evidence, however hard they are to predict.
     """
 
@@ -58,10 +59,12 @@ class Regressed(Evidence):
         self,
         dependence: Dependence,
         model_errors: Callable[[], np.ndarray],
+        new_errors: Callable[[], np.ndarray],
         rng: Rng,
         skipped: Collection[int] = (),
     ) -> None:
         self.dependence, self._model_errors = dependence, cache(model_errors)
+        self._new_errors = cache(new_errors)
         predicted = enumerate(dependence.columns[: dependence.predicted])
         self.targets = [target for target, column in predicted if column not in skipped]
         self._network_errors = cache(partial(dependence.network_errors, rng=rng))
@@ -75,7 +78,8 @@ class Regressed(Evidence):
             if improvement(own, 0, floor) > least:
                 best = self._errors(target, self.dependence.deepest)
                 needed = BETTER if improvement(model, best, floor) > BETTER else _FAR_BETTER
-                if (factor := improvement(own, best, floor)) > needed:
+                factor = improvement(own, best, floor)
+                if factor > needed and (needed == BETTER or not self._rivals(target, best, floor)):
                     suspects.append((factor / needed, target, needed))
         return any(
             improvement(
@@ -131,6 +135,13 @@ class Regressed(Evidence):
                     half[variable.column, variable.lag] += shares[variable]
         first = (worth > np.maximum(worth.max(-1, keepdims=True) / 4, FINE)).argmax(-1)
         return {column: int(a) for column, (a, b) in enumerate(first.T) if a and a == b}
+
+    def _rivals(self, target: int, best: np.ndarray, floor: float) -> bool:
+        """Whether the run's model, on new rows, is not far behind the errors `best`."""
+        new = self._new_errors()[target]
+        if not len(new):
+            return False
+        return np.log(new + floor).mean() - np.log(best + floor).mean() < np.log(_FAR_BETTER)
 
     def _helped(self, lags: Lags) -> list[int]:
         """The targets that a polynomial predicts better with more past."""

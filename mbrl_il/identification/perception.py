@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
-from mbrl_il.core import Model
 from mbrl_il.data import Transitions
 from mbrl_il.errors import InputError
 from mbrl_il.identification.counts import Counted
@@ -20,6 +19,7 @@ from mbrl_il.metrics import Row
 from mbrl_il.outliers import sound_rows
 from mbrl_il.problem import MAX_TABLE_PAIRS, Problem
 from mbrl_il.randomness import Rng
+from mbrl_il.trainer import Round
 from mbrl_il.view import View
 from mbrl_il.window import Window
 
@@ -91,8 +91,8 @@ class Perception:
     def is_due(self, rows: int) -> bool:
         return rows >= max(_FIRST_LOOK, _GROWTH * self.findings.rows)
 
-    def look(self, rows: Transitions, model: Model, rng: Rng) -> View:
-        """The view that the plain `rows` call for. `model` was trained on them, in today's."""
+    def look(self, rows: Transitions, round: Round, rng: Rng) -> View:
+        """The view that the plain `rows` call for, after a `round` that was learned in today's."""
         view, found = self.view, self.findings
         found.rows, rows = len(rows), sound_rows(rows, self.problem)
         if len(rows) < _FEWEST_ROWS:
@@ -118,8 +118,9 @@ class Perception:
             if horizon:
                 dependence = Dependence(dependence.rows, problem, clocked=True)
             repeats = echoes(rows)
-            errors = partial(dependence.model_errors, model, view, rng)
-            evidence = Regressed(dependence, errors, rng, repeats)
+            errors = partial(dependence.model_errors, round.model, view, rng)
+            new = partial(dependence.model_errors, round.played_model, view, rng, len(round.batch))
+            evidence = Regressed(dependence, errors, new, rng, repeats)
         held, wanted = _lags(view.window), Lags(*found.wanted)
         # Less is asked of memory to stay than to come, or a borderline case would flicker.
         found.markov = not (evidence.hints() if any(wanted) else evidence.lacks(Lags()))

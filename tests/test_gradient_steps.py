@@ -79,7 +79,7 @@ def addresses(thing):
     """Of every tensor that a component holds. The EMA policy is a snapshot, and so left out."""
     if isinstance(thing, torch.Tensor):
         return [address(thing)]
-    if type(thing).__module__.startswith("mbrl_il."):
+    if type(thing).__module__.startswith("mbrl_il.") and not isinstance(thing, tuple):
         thing = {name: part for name, part in vars(thing).items() if name != "ema_policy"}
     parts = thing.values() if isinstance(thing, dict) else thing if type(thing) is list else []
     return [each for part in parts for each in addresses(part)]
@@ -147,7 +147,7 @@ def test_no_derivative_hides_a_read(actions):
 
 
 @CASES
-def test_tensors_keep_their_storage_across_rounds(observations, actions, ends):
+def test_tensors_keep_their_storage_while_no_network_widens(observations, actions, ends):
     agent = Agent(observations, actions)
     before = addresses([agent.learner, agent.planner])
     for ending in (False, ends, ends):

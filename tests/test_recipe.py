@@ -1,4 +1,4 @@
-"""The defaults that differ for a Box of three or more actions."""
+"""The defaults that follow the data and the episode's length."""
 
 import gymnasium as gym
 import numpy as np
@@ -9,12 +9,12 @@ from gymnasium import spaces
 import mbrl_il
 from mbrl_il import GradientPlanner
 from mbrl_il.nn.actor_critic import EMAPolicy
+from mbrl_il.nn.networks import MLP
 from mbrl_il.nn.rollouts import Starts
 from mbrl_il.randomness import derive_rng
 
 QUICK = {"learner.updates": 2, "planner.iterations": 1, "eval_episodes": 0, "track_regret": False}
-GROWING = [*range(0, 1601, 40), 1640, 1682, 1725, 1769, 1814, 1860, 1907, 1955, 2005, 2056, 2108]
-GROWING += [2162, 2217, 2273, 2331, 2390]
+QUICK |= {"memory": 0, "ignore_useless": False}
 
 
 class Mover(gym.Env):
@@ -43,38 +43,154 @@ def test_four_actuators_are_learned():
     np.testing.assert_allclose(obs, 1, atol=0.3)
 
 
-@pytest.mark.parametrize(
-    ("actuators", "options", "gamma", "planned", "starts"),
-    [
-        (2, {}, 0.99, [0.99, 0.99], [0, 1000, 2000]),
-        # The effective horizon is 1200 / 25 and then 2400 / 25 steps.
-        # Episodes pass 40 steps after 1,600.
-        (3, {}, 0.996, [47 / 48, 95 / 96], GROWING),
-        (
-            3,
-            {"gamma": 0.98, "planner.short_sighted": False, "collector.short_episodes": False},
-            0.98,
-            [0.98, 0.98],
-            [0, 1000, 2000],
-        ),
-    ],
-)
-def test_the_effective_horizon_and_episodes_grow_with_the_data(
-    actuators, options, gamma, planned, starts
-):
-    agent = mbrl_il.train(Mover(actuators), steps=2400, round_steps=1200, **QUICK | options)
+class Paid(gym.Wrapper):
+    """Adds `bonus` to the reward at one step of each episode."""
+
+    def __init__(self, env, at, bonus):
+        super().__init__(env)
+        self.at, self.bonus = at, bonus
+
+    def reset(self, **options):
+        self.time = 0
+        return self.env.reset(**options)
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        self.time += 1
+        return obs, reward + self.bonus * (self.time == self.at), *rest
+
+
+class Walker(Mover):
+    """It is paid 1 for staying up and a little for its first action, and falls at random."""
+
+    def step(self, action):
+        obs, *_ = super().step(action)
+        return obs, 1 + 0.01 * float(action[0]), bool(self.np_random.random() < 0.01), False, {}
+
+
+class Creeper(Mover):
+    """It pays nothing, and its state goes on to new places for the whole episode."""
+
+    def step(self, action):
+        self.x = self.x + np.float32(0.05)
+        return self.x, 0.0, False, False, {}
+
+
+def limited(env, steps):
+    return gym.wrappers.TimeLimit(env, steps)
+
+
+def paid_for_acting(actuators):
+    """Its best and worst rewards show within a few steps."""
+    rng = np.random.default_rng(0)
+    return gym.wrappers.TransformReward(Mover(actuators), lambda _: rng.random())
+
+
+def lengths(agent):
     rows = agent.data.all()
-    assert agent.problem.gamma == gamma
-    assert [row["planner/gamma"] for row in agent.metrics] == pytest.approx(planned)
-    assert (rows.step == 0).nonzero().flatten().tolist() == starts
-    assert (rows.truncated.nonzero().flatten() + 1).tolist() == starts[1:]
-    assert not rows.terminated.any()
+    return (rows.step[rows.truncated] + 1).tolist()
 
 
-def test_episodes_with_a_rare_reward_are_not_cut_after_the_first_round():
-    env = gym.wrappers.TransformReward(Mover(3), lambda reward: float(reward > -0.01))
-    agent = mbrl_il.train(env, steps=300, **QUICK)
-    assert (agent.data.all().step == 0).nonzero().flatten().tolist() == [0, 40]
+def test_no_setting_depends_on_the_number_of_actuators():
+    def settings(actuators):
+        env = Mover(2)
+        env.action_space = spaces.Box(-1, 1, (actuators,))
+        with mbrl_il.Run(env, steps=50, out=False) as run:
+            chosen = run.settings
+            return chosen.gamma, chosen.learner, chosen.planner, chosen.collector, chosen.explorer
+
+    assert settings(1) == settings(3) == settings(20)
+
+
+@pytest.mark.parametrize(
+    ("limit", "gamma"), [(None, 0.99), (50, 0.99), (500, 0.99), (625, 0.992), (5000, 0.995)]
+)
+def test_the_discount_follows_the_time_limit(limit, gamma):
+    env = limited(Mover(3), limit) if limit else Mover(3)
+    assert mbrl_il.train(env, steps=20, **QUICK).problem.gamma == pytest.approx(gamma)
+
+
+def test_the_value_is_at_the_runs_discount_while_the_actor_warms_up():
+    agent = mbrl_il.train(Walker(3), steps=600, eval_episodes=0, memory=0, out=False)
+    assert agent.metrics[-1]["planner/warm_up_horizon"] == pytest.approx(30)
+    # Falls are rare, so it is 50 to 100. At the actor's horizon it could not pass 30.
+    assert 45 < agent.value(agent.data.all().obs).mean() < 130
+
+
+def test_a_given_discount_holds_for_the_actor_too():
+    agent = mbrl_il.train(Walker(3), steps=600, gamma=0.999, **QUICK)
+    assert {row["planner/gamma"] for row in agent.metrics} == {0.999}
+    assert not any("planner/warm_up_horizon" in row for row in agent.metrics)
+
+
+def test_episodes_are_cut_after_whole_ones_and_whole_ones_go_on():
+    agent = mbrl_il.train(limited(paid_for_acting(3), 200), steps=2000, **QUICK)
+    assert lengths(agent)[:3] == [200, 200, 50] and 200 in lengths(agent)[3:]
+    assert agent.metrics[-1]["resets"] == int((agent.data.all().step == 0).sum())
+    returns = [
+        row.get(f"train/{key}") for row in agent.metrics for key in ("return", "exploring_return")
+    ]
+    assert min(filter(None, returns)) > 80  # only whole episodes count
+
+
+@pytest.mark.filterwarnings("ignore:Wild readings")
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [
+        (Paid(paid_for_acting(3), 190, 3.0), {}),
+        (Paid(paid_for_acting(3), 120, -3.0), {}),
+        (Creeper(3), {}),
+        (paid_for_acting(3), {"collector.short_episodes": False}),
+    ],
+    ids=["late payout", "late loss", "no reward yet", "forbidden"],
+)
+def test_episodes_stay_whole(env, options):
+    agent = mbrl_il.train(limited(env, 200), steps=1000, **QUICK | options)
+    assert lengths(agent) == [200] * 5
+
+
+@pytest.mark.parametrize("members", [None, 3])
+@pytest.mark.parametrize("width", [8, 12, 40])
+def test_a_wider_network_computes_the_same(members, width):
+    network = MLP([3, 8, 8, 2], members=members)
+    x = torch.randn(*[members] * bool(members), 5, 3, generator=derive_rng(0))
+    before = network(x)
+    network.widen(width)
+    assert network.width == width
+    torch.testing.assert_close(network(x), before, atol=1e-4, rtol=1e-4)
+
+
+def test_networks_widen_with_the_data_unless_their_size_is_given(tmp_path):
+    def widths(agent):
+        return [each.network.width for each in (agent.model, agent.policy, agent.value)]
+
+    options = QUICK | {"round_steps": 1000, "collector.short_episodes": False}
+    assert widths(mbrl_il.train(Walker(2), steps=1000, **options)) == [64] * 3
+    whole = mbrl_il.train(Mover(2), steps=4000, **options)
+    assert widths(whole) == [128] * 3
+    mbrl_il.train(Mover(2), steps=2000, out=tmp_path / "run", **options)
+    resumed = mbrl_il.resume(tmp_path / "run", env=Mover(2), steps=4000)
+    np.testing.assert_array_equal(*(a.predict([0.5, 0.5])[0] for a in (whole, resumed)))
+    given = {"model.hidden": [16], "planner.hidden": [24]}
+    assert widths(mbrl_il.train(Mover(2), steps=3000, **options | given)) == [16, 24, 24]
+
+
+def test_a_run_resumes_while_its_actor_warms_up(tmp_path):
+    mbrl_il.train(Walker(2), steps=600, out=tmp_path / "run", **QUICK)
+    resumed = mbrl_il.resume(tmp_path / "run", env=Walker(2), steps=1500)
+    assert resumed.metrics[-1]["planner/warm_up_horizon"] == pytest.approx(60)
+
+
+def test_one_odd_episode_hardly_moves_a_long_trained_policy():
+    problem = mbrl_il.Problem(spaces.Box(-99, 99, (2,)), spaces.Box(-1, 1, (1,)))
+    planner, data, rng = GradientPlanner(problem, iterations=1), mbrl_il.Dataset(), derive_rng(0)
+    model, scales = mbrl_il.Ensemble(problem).snapshot(), []
+    for n, spread in ((20_000, 1), (250, 25)):  # which would triple the deviation
+        obs, ones = spread * torch.randn(n, 2, generator=rng), torch.ones(n)
+        data.append(mbrl_il.Transitions(obs, 0 * obs[:, :1], obs[:, 0], obs, ones == 0, ones))
+        planner.update(model, data, rng)
+        scales.append(planner.inputs(torch.eye(2)) - planner.inputs(torch.zeros(1, 2)))
+    torch.testing.assert_close(*scales, rtol=0.05, atol=0)
 
 
 def test_the_deterministic_action_follows_the_mean_of_the_actors_and_samples_the_latest():
@@ -93,12 +209,12 @@ def test_the_deterministic_action_follows_the_mean_of_the_actors_and_samples_the
 
 
 def test_the_mean_actor_is_resumed_and_exported(tmp_path):
-    options = QUICK | {"round_steps": 40}  # so that no episode is open at the resume
-    whole, obs = mbrl_il.train(Mover(3), steps=120, **options), torch.eye(3)
+    options = QUICK | {"round_steps": 5, "episode_limit": 40}  # no episode is open at the resume
+    whole, obs = mbrl_il.train(Mover(3), steps=160, **options), torch.eye(3)
     expected = whole.policy.mean.act(obs)
     assert not torch.allclose(expected, whole.policy.latest.act(obs))
-    mbrl_il.train(Mover(3), steps=80, out=tmp_path / "run", **options)
-    resumed = mbrl_il.resume(tmp_path / "run", env=Mover(3), steps=120)
+    mbrl_il.train(Mover(3), steps=120, out=tmp_path / "run", **options)
+    resumed = mbrl_il.resume(tmp_path / "run", env=Mover(3), steps=160)
     resumed.export(tmp_path / "policy.pt2")
     exported = torch.export.load(tmp_path / "policy.pt2").module()
     np.testing.assert_allclose(exported(obs), expected, atol=1e-6)

@@ -148,16 +148,21 @@ class Race:
         return float(np.mean([self._mean_return(predict, seeds) for seeds in groups.tolist()]))
 
     def _mean_return(self, predict: Predict, seeds: Iterable[int]) -> float:
-        space, score = self.envs[0].observation_space, self.task.score
-        obs = [env.reset(seed=s)[0] for env, s in zip(self.envs, seeds, strict=True)]
-        state, live, total = None, np.ones(EPISODES, bool), 0.0
-        while live.any():
-            batch: Any = create_empty_array(space, EPISODES)
-            actions, state = predict(
-                concatenate(space, obs, batch), state, np.full(EPISODES, state is None)
-            )
-            for i in np.flatnonzero(live):
-                obs[i], reward, terminated, truncated, info = self.envs[i].step(actions[i])
-                live[i] = not (terminated or truncated)
-                total += float(info[score]) * (not live[i]) if score else float(reward)
-        return total / EPISODES
+        return mean_return(self.envs, predict, seeds, self.task.score)
+
+
+def mean_return(
+    envs: list[gym.Env], predict: Predict, seeds: Iterable[int], score: str | None = None
+) -> float:
+    """Of one episode in each of `envs`. `score` is as in `Task`."""
+    space, n = envs[0].observation_space, len(envs)
+    obs = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
+    state, live, total = None, np.ones(n, bool), 0.0
+    while live.any():
+        batch: Any = create_empty_array(space, n)
+        actions, state = predict(concatenate(space, obs, batch), state, np.full(n, state is None))
+        for i in np.flatnonzero(live):
+            obs[i], reward, terminated, truncated, info = envs[i].step(actions[i])
+            live[i] = not (terminated or truncated)
+            total += float(info[score]) * (not live[i]) if score else float(reward)
+    return total / n

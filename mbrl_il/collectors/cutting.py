@@ -6,14 +6,13 @@ only where whole ones have shown that it does not, and whole ones go on being pl
 """
 
 import torch
-from torch import Tensor
 
 from mbrl_il.data import Dataset, Transitions
 
 _SHORTEST = 50  # steps
-_STEPS_PER_STEP = 40  # real steps that add one to the shortest cut: a better policy gets further
+_STEPS_PER_STEP = 100  # real steps that add one to the shortest cut: a better policy gets further
 _LEAST_LATE, _LATE_SHARE = 300, 0.2  # steps that must lie past the cut, and their share of all
-_NEW = 0.3  # of the rewards' range; a reward that far beyond all the earlier ones is new
+_NEW = 0.3  # of the range; a reading that far beyond all those of earlier steps is new
 
 
 def cut_length(data: Dataset) -> int | None:
@@ -34,10 +33,16 @@ def _finished(rows: Transitions) -> Transitions:
 
 
 def _last_news(rows: Transitions) -> int:
-    """How long an episode must be to show the best and the worst rewards, and a termination."""
-    low, high = rows.reward.aminmax()
+    """How long an episode must be to show the best and the worst rewards, and a termination.
+
+    While every step pays alike, it must show the extremes of each observed column instead.
+    """
+    alike = rows.reward.min() == rows.reward.max() and not rows.terminated.any()
+    watched = rows.next_obs if alike else rows.reward[:, None]
+    low, high = watched.aminmax(dim=0)
     near = _NEW * (high - low)
-    news: list[Tensor] = [rows.reward >= high - near, rows.reward <= low + near, rows.terminated]
-    if low == high and not rows.terminated.any():  # all that matters is still to be found
-        return int(rows.step.max())
-    return int(torch.stack([rows.step[each].min() for each in news if each.any()]).max())
+    set_aside = rows.weight == 0  # a payout passes for a wild reading until it has recurred
+    extremes = watched >= high - near, watched <= low + near
+    news = torch.column_stack([*extremes, rows.terminated, set_aside])
+    firsts = torch.where(news, rows.step[:, None], rows.step.max()).amin(0)
+    return int(firsts[news.any(0)].max())

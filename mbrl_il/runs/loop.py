@@ -61,7 +61,7 @@ class Loop:
         self.system = System(env, problem, budget=settings.steps, limit=settings.episode_limit)
         self.system.before_reset = self._between_episodes
         self.data, self.rows, self.batches = Dataset(), list[Row](), Batches(None, problem)
-        self.describer = RowMaker(History(logs, len(logs or ())), settings)
+        self.describer = RowMaker(History(logs, len(logs or ())), settings, self.system)
         with self.computing():
             guards = self._safeguards = Safeguards(settings, problem)
         self._perception = Perception(
@@ -223,7 +223,7 @@ class Loop:
             rng = derive_rng(seed, round.index, "perceive", self.problem.device)
             if perception.gates:
                 perception.kept |= self._safeguards.columns(self.data.all()) | gains.columns
-            view = perception.look(self.data.all(), round.model, rng)
+            view = perception.look(self.data.all(), round, rng)
             try:
                 parts = self.parts.caught_up(view, seed)
             except UnfitError as why:

@@ -21,6 +21,7 @@ from mbrl_il.regret import Tracker
 from mbrl_il.runs.evaluation import TEST_EPISODES, Evaluator, fresh_seed
 from mbrl_il.runs.history import History
 from mbrl_il.shielding.baseline import BASELINES
+from mbrl_il.systems.system import System
 from mbrl_il.trainer import Round
 
 _CERTIFIED = "regret", "optimal_high", "return_low"
@@ -29,8 +30,8 @@ _CERTIFIED = "regret", "optimal_high", "return_low"
 class RowMaker:
     """Describes each round, and tells the user once of wild rows and of skipped updates."""
 
-    def __init__(self, history: History, settings: Settings) -> None:
-        self.history, self.settings = history, settings
+    def __init__(self, history: History, settings: Settings, system: System) -> None:
+        self.history, self.settings, self.system = history, settings, system
         self.train_seconds = 0.0
         self.named: set[int] = set()  # wild rows
         self._warned = False
@@ -45,7 +46,8 @@ class RowMaker:
         if logged:
             row["logged_steps"] = min(len(data), logged)
         if len(data) > logged:
-            row |= _training_returns(round.data.all(), len(round.batch))
+            cuts = {len(data) - row["real_steps"] + steps - 1 for steps in self.system.cuts}
+            row |= _training_returns(round.data.all(), len(round.batch), cuts)
         if round.set_aside:
             row["set_aside"] = len(round.set_aside)
         screened = replace(round, batch=round.data.latest()), round.data
@@ -206,12 +208,14 @@ def _beats(found: Row, usual: Row, rows: list[Row], round: int) -> bool:
     return gain > 0 and (foretold or (found["episodes"] > 1 and gain > 2 * error))
 
 
-def _training_returns(rows: Transitions, fresh: int) -> Row:
-    """Of the whole episodes that ended in the last `fresh` of `rows`."""
+def _training_returns(rows: Transitions, fresh: int, cuts: set[int]) -> Row:
+    """Of the whole episodes that ended in the last `fresh` of `rows`, and not at `cuts`."""
     new = rows[len(rows) - fresh :]
     ends = ((new.terminated | new.truncated) & (new.step >= 0)).nonzero()[:, 0] + len(rows) - fresh
     returns: dict[bool, list[float]] = {False: [], True: []}
     for end, step in zip(ends.tolist(), rows.step[ends].tolist(), strict=True):
+        if end in cuts:
+            continue
         episode = slice(max(end - step, 0), end + 1)
         returns[bool(rows.exploratory[episode].any())].append(float(rows.reward[episode].sum()))
     row: Row = {}

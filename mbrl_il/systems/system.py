@@ -74,6 +74,7 @@ class System:
             `substitute`. By default any legal action is sent.
         keeps: Whether steps become rows. Without that, only `shown` is kept up, which is faster.
         recorder: Receives rows in the layout of `Transitions.to_matrix` as soon as they exist.
+        cuts: The count of steps at each episode that a collector cut short.
         idle_resets: Those after which the state was set, so that no row shows them.
         guard: If set, it chooses what is sent in place of each action.
         before_reset: Is called with each reset's seed, while no episode is open.
@@ -94,7 +95,7 @@ class System:
         self.episode_limit = limit or episode_limit(env)
         self.steps, self.episode_step, self._caller = 0, 0, caller(env)
         self.obs: Tensor | None = None
-        self.idle_resets = 0
+        self.idle_resets, self.cuts = 0, set[int]()
         self.shown: Any = None
         self.recorder = recorder
         self.guard: Guard | None = None
@@ -202,7 +203,10 @@ class System:
         obs, reward, terminated, truncated, info = self._call("step", 5, action)
         self.steps += 1
         reward, before, step = self._reward(reward), self._obs_row, self.episode_step
-        truncated = not terminated and (truncated or step + 1 >= min(self.episode_limit, limit))
+        truncated = not terminated and (truncated or step + 1 >= self.episode_limit)
+        if step + 1 >= limit and not (terminated or truncated):
+            truncated = True
+            self.cuts.add(self.steps)
         if sent is None:
             self.shown, self.episode_step = obs, step + 1
         else:

@@ -61,7 +61,8 @@ class Writer:
 
 def log(plant: str, style: str, seed: int) -> Transitions:
     """Steps in order. As in plant history, no row is marked as a reset."""
-    env, rng, steps, obs = PLANTS[plant][0](), np.random.default_rng(seed), [], None
+    env, rng, obs = PLANTS[plant][0](), np.random.default_rng(seed), None
+    steps: list[tuple] = []
     while len(steps) < ROWS:
         if obs is None:
             obs = env.reset(seed=int(rng.integers(10**6)))[0]

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -43,7 +44,7 @@ class Behaviour:
         spread: What no function of the observations and the last steps explains: [actions].
     """
 
-    copies: list[Copy]
+    copies: Sequence[Copy]
     spreads: Tensor
     spread: Tensor
 
@@ -90,7 +91,7 @@ def _errors(problem: Problem, chosen: Tensor, taken: Tensor) -> Tensor:
     return (taken - chosen) * inverse(actions.high - actions.low)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Candidate:
     copy: FittedCopy
     states: Tensor
@@ -115,11 +116,12 @@ class _Search:
         recalling = curved = plain
         if memory and not self._is_exact(plain):
             recalling = min(map(self._linear, (1,) if finite else (1, 2)), key=self._information)
-        found = [] if finite else [plain, *[recalling] * self._helps(recalling, plain)]
+        recalls = finite or self._helps(recalling, plain)
         if finite or not self._is_exact(recalling):
-            found.insert(len(found[:1]), curved := self._trained(plain, ~self.held))
-        tried = [*found, recalling]
-        if memory and not any(map(self._is_exact, found)) and (finite or len(found) > 2):
+            curved = self._trained(plain, ~self.held)
+        found = [curved] if finite else [plain, curved, recalling if recalls else plain]
+        found, tried = list(dict.fromkeys(found)), [*found, recalling]
+        if memory and recalls and not any(map(self._is_exact, found)):
             tried.append(both := self._trained(recalling, ~self.held))
             # It gives the likeliest action, which for an operator is always to hold.
             if self._is_steady(both) and self._helps(both, curved):
@@ -139,9 +141,9 @@ class _Search:
             return _Candidate(found, states, _errors(plain, found.act(states), rows.action))
         inputs, errors = found.inputs(states).double().numpy(force=True), []
         modes = found.modes(states) if window else torch.full_like(rows.action, FIRST)
-        modes = modes.where(found.distance(states) <= radius, -1).numpy(force=True)
+        within = modes.where(found.distance(states) <= radius, -1).numpy(force=True)
         for column, outputs in enumerate(self.targets.double().numpy(force=True).T):
-            maps, wrong = self._by_mode(inputs, outputs, modes[:, column])
+            maps, wrong = self._by_mode(inputs, outputs, within[:, column])
             found.weights[..., column] = torch.from_numpy(maps[:, : found.weights.shape[1]])
             errors.append(states.new_tensor(wrong / 2))
         return _Candidate(found, states, torch.stack(errors, -1))
@@ -170,7 +172,7 @@ class _Search:
         self, inputs: np.ndarray, outputs: np.ndarray, modes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Where a mode has few rows, a first step follows the observation alone, and a loop that
-        was saturated runs on.
+        was saturated runs on. Rows of no mode are left out.
         """
         present = np.arange(inputs.shape[1]) < self.problem.observations.feature_width
         present[-1], maps, errors = True, np.zeros((inputs.shape[1], 3)), np.zeros(len(outputs))

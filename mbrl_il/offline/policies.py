@@ -54,7 +54,7 @@ class FittedCopy(Copy, nn.Module):
     def __init__(self, problem: Problem, states: Tensor) -> None:
         super().__init__()
         self.problem, actions = problem, problem.actions
-        self.middle, self.half = (actions.low + actions.high) / 2, (actions.high - actions.low) / 2
+        self.middle, self.swing = (actions.low + actions.high) / 2, (actions.high - actions.low) / 2
         self.centre, deviation = moments(problem.observations.features(states))
         self.gain = inverse(deviation)
         modes = len(MODES) if problem.window else 1
@@ -82,7 +82,7 @@ class FittedCopy(Copy, nn.Module):
         """[B, actions]"""
         assert (window := self.problem.window)
         sent = state[:, window.places(1)[1]]
-        begun = torch.where(sent.abs() >= FULL * self.half, SATURATED, RUNNING)
+        begun = torch.where(sent.abs() >= FULL * self.swing, SATURATED, RUNNING)
         return torch.where(state[:, -1:] > 0, begun, FIRST)
 
     def linear(self, state: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ class FittedCopy(Copy, nn.Module):
         actions = self.problem.actions
         if actions.finite:
             return super().act(obs)
-        return (self.middle + self.outputs(obs) * self.half).clamp(actions.low, actions.high)
+        return (self.middle + self.outputs(obs) * self.swing).clamp(actions.low, actions.high)
 
 
 class Cautious(Policy):

@@ -40,13 +40,9 @@ class Gains:
     """
 
     def __init__(self, parts: Parts, history: History, steps: int, episodes: int | None) -> None:
-        self.settings, self.problem, self.history = (
-            parts.settings,
-            parts.view.problem.plain,
-            history,
-        )
-        self.seed, self.caution = history.seed(parts.settings.seed), None
-        self._seconds = 0.0
+        self.settings, self.problem = parts.settings, parts.view.problem.plain
+        self.history, self.seed, self._seconds = history, history.seed(parts.settings.seed), 0.0
+        self.caution: Caution | None = None
         told = steps == sum(map(len, history.told))
         self.alone = told and episodes == 0 and parts.settings.baseline is None
         if history.rows and parts.settings.baseline is None and (told or history.logged):

@@ -58,4 +58,5 @@ def real_gain(rows: Transitions, shield: Shield, steps: int) -> Gain:
     new, old = returns[recent], returns[its_own]
     if min(len(new), len(old)) < 2:
         return Gain(math.nan, steps=steps)
-    return Gain.between(*((x.mean(), x.std(ddof=1), len(x)) for x in (new, old)), steps)
+    ours, theirs = ((x.mean(), x.std(ddof=1), len(x)) for x in (new, old))
+    return Gain.between(ours, theirs, steps)

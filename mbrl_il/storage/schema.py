@@ -132,7 +132,7 @@ KINDS: dict[str, tuple[str, str]] = {
                          "shield margin found"),
     # Logs alone
     "table-copy": ("offline.policies:TableCopy", "problem table"),
-    "fitted-copy": ("offline.policies:FittedCopy", "problem middle half centre gain weights "
+    "fitted-copy": ("offline.policies:FittedCopy", "problem middle swing centre gain weights "
                     "network rest radius"),
     "cautious": ("offline.policies:Cautious", "copy policy reach middle half gain"),
     "cautious-with-memory": ("offline.policies:CautiousWithMemory", "windowed problem ignored "

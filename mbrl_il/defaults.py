@@ -67,7 +67,7 @@ _RECIPE: dict[str, dict[str, Any]] = {
     "gradient": {
         "base_iterations": 30, "growth": 0.5, "horizon": 12, "rollouts": 64, "rate": 0.015,
         "start_recency": 1.0, "carried": 0.5, "range_penalty": True,
-        "sharp_critic": False, "normed_critic": True, "target_entropy": -0.7,
+        "sharp_critic": False, "target_entropy": -0.7,
         "entropy_decay": 3e-4, "ema": 0.25,
     },
     # Each applies where the SB3 algorithm has a parameter of that name.
@@ -105,7 +105,7 @@ def options(problem: "Problem") -> dict[str, dict[str, Any]]:
     # A network's draws make the gradient of the model-advantage noisy.
     chosen["advantage"] = {"weight": 100.0 if problem.suits_table() else 10.0}
     hidden = [capacity(observations.feature_width)] * 2
-    chosen["sb3"] |= {"hidden": hidden, "normed_critic": not actions.finite}
+    chosen["sb3"] |= {"hidden": hidden, "normed_critic": hidden[0] > NARROWEST}
     return chosen | {"fqi": chosen["gradient"] | _FITTED_Q, "mpc": {"guide": chosen["gradient"]}}
 
 
@@ -115,7 +115,7 @@ def capacity(features: int, rows: int = 0) -> int:
     Narrow layers are quick, and few rows can fit no more. Widths are multiples of 32, which suit
     a processor's vectors.
     """
-    wanted = max(8 * features, 2.5 * math.sqrt(rows))
+    wanted = max(9 * features, 2.5 * math.sqrt(rows))
     return min(max(32 * int(wanted / 32), NARROWEST), 2 * NARROWEST)
 
 

@@ -10,7 +10,7 @@ from mbrl_il.core import Metrics, Policy
 from mbrl_il.nn.networks import MLP, Adam, Normaliser, frozen_copy, skipped_updates
 from mbrl_il.nn.rollouts import Rollout
 from mbrl_il.problem import Problem
-from mbrl_il.randomness import Rng, categorical, normal
+from mbrl_il.randomness import Rng, categorical, integers, normal
 from mbrl_il.spaces import Codec
 
 _OUTPUT_GAIN = 3.0  # lets an action reach its limits in few updates
@@ -18,6 +18,7 @@ _ROW_LIMIT = 10.0  # times the typical gradient of a row
 _CRITIC_RATE = 0.025
 _POPART_RATE = 0.2
 _SHARP_GAIN = 2.0
+_REFITS, _REFIT_ROWS = 200, 128
 MINIBATCHES = 3  # of one pass of the critic
 
 
@@ -230,6 +231,18 @@ class Critic:
             loss = (alive * (value.standardised(states) - wanted).square()).mean()
             self.optimiser.minimise(loss, rate)
         self.error.copy_(loss.detach())
+
+    def widen(self, width: int, obs: Tensor, rng: Rng, *, normed: bool) -> None:
+        """Layer normalisation changes V, so it then learns again what it gave at `obs`."""
+        value = self.value
+        wanted = value.standardised(obs).detach()
+        value.network.widen(width)
+        value.network.normed = normed
+        self.optimiser.start(value.parameters())
+        for left in range(_REFITS if normed else 0, 0, -1):
+            rows = integers(len(obs), (_REFIT_ROWS,), rng)
+            loss = functional.mse_loss(value.standardised(obs[rows]), wanted[rows])
+            self.optimiser.minimise(loss, _CRITIC_RATE / 4 * left / _REFITS)
 
     def metrics(self, *others: Adam) -> Metrics:
         """The last rollouts' mean return, the last squared error in units of V's scale, and the

@@ -67,7 +67,8 @@ class GradientPlanner(Planner):
             continuous actions, unless it is given a `gamma`.
         range_penalty: Penalise states beyond the range that the system has survived.
         sharp_critic: Start the value's first layer steep, and fit it in more minibatches.
-        normed_critic: Give the value layer normalisation.
+        normed_critic: Give the value layer normalisation. By default it gets that once it is
+            wider than 64, since a plain one can then diverge.
         target_entropy: Of a column of the action, less a uniform policy's. Not for `fqi`.
         entropy_decay: What a real step takes off that target at first, until an episode terminates.
         ema: The newest actor's least share in the moving average that acts. Its share is larger
@@ -95,7 +96,7 @@ class GradientPlanner(Planner):
         short_sighted: bool = False,
         range_penalty: bool,
         sharp_critic: bool,
-        normed_critic: bool,
+        normed_critic: bool | None = None,
         target_entropy: float,
         entropy_decay: float,
         ema: float,
@@ -117,12 +118,13 @@ class GradientPlanner(Planner):
         self.horizon, self.rollouts = horizon + late, rollouts
         self.start_recency, self.carried = start_recency, carried
         self.short_sighted, self.range_penalty = short_sighted, range_penalty
-        self.sharp_critic, self.ema = sharp_critic, ema
+        self.sharp_critic, self.normed_critic, self.ema = sharp_critic, normed_critic, ema
         self.target_entropy, self.entropy_decay = target_entropy, entropy_decay
         self.inputs = Normaliser(problem.observations)
         self.actor = self.make_actor().to(problem.device)
+        normed = max([0, *self.hidden]) > NARROWEST if normed_critic is None else normed_critic
         self.critic = Critic(
-            self.inputs, self.hidden, problem.device, sharp=sharp_critic, normed=normed_critic
+            self.inputs, self.hidden, problem.device, sharp=sharp_critic, normed=normed
         )
         self.optimiser = Adam(self.actor.parameters())
         self.temperature = exact(_FIRST_TEMPERATURE, problem.device)
@@ -190,19 +192,18 @@ class GradientPlanner(Planner):
     def _copy_critic(self) -> Critic:
         return copy.deepcopy(self.critic, {id(self.inputs): self.inputs})
 
-    def _grow(self, rows: int) -> None:
+    def _grow(self, rows: int, obs: Tensor, rng: Rng) -> None:
         width = capacity(self.problem.observations.feature_width, rows)
         if self.grows and width > self.actor.network.width:
             self.ema_policy = None
             self.actor.network.widen(width)
             self.optimiser.start(self.actor.parameters())
             for critic in filter(None, (self.critic, self.far_critic)):
-                critic.value.network.widen(width)
-                critic.optimiser.start(critic.value.parameters())
+                critic.widen(width, obs, rng, normed=self.normed_critic is not False)
 
     def _prepare(self, model: Model, data: Dataset, rng: Rng) -> "RoundContext":
         real, gamma = data.pool(POOL, rng), self.problem.gamma
-        self._grow(len(data))
+        self._grow(len(data), real.obs, rng)
         # One odd episode must not move the inputs' scales under a policy that took long to learn.
         self.inputs.fit(real.obs, freshness(data) if self.inputs.offset.any() else 1.0)
         largest = real.reward.abs().max() / (1 - gamma)

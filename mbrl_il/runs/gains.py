@@ -30,6 +30,7 @@ from mbrl_il.shielding.surrogate import EXACT
 from mbrl_il.systems.system import EPISODE_CAP
 
 _POOL, _FEWEST_ROWS, _FEWEST_STARTS = 10_000, 1000, 16
+_LATER_IF_FREE, _LATER_IF_NEAR = 10, 2  # rounds
 
 
 class Gains:
@@ -54,6 +55,16 @@ class Gains:
     def columns(self) -> set[int]:
         """Those of the observation that must never be ignored."""
         return self.caution.behaviour.columns(self.logs) if self.caution and self.alone else set()
+
+    @property
+    def later_rounds(self) -> int | None:
+        """As `History.backlog` takes it. The nearer that the agent must keep to the logged
+        controller, the less it gains from a well-trained planner.
+        """
+        if not (self.caution and self.alone and self.settings.cautious):
+            return None
+        levels = self.caution.levels()
+        return _LATER_IF_FREE if None in levels else _LATER_IF_NEAR * (len(levels) > 1)
 
     def offer(self, agent: Agent, parts: Parts, row: Row, *, last: bool) -> Agent:
         """A round's `agent`, as the run may keep it."""

@@ -15,7 +15,7 @@ from mbrl_il.data import Dataset, Transitions
 from mbrl_il.errors import InputError
 from mbrl_il.problem import Problem
 
-_FIRST_ROWS, _LATER_ROUNDS = 2000, 6  # at most; at least
+_FIRST_ROWS = 2000  # of rounds that are made one, at most
 
 
 @dataclass(frozen=True)
@@ -44,20 +44,21 @@ class History:
             )
 
     def backlog(
-        self, done: int, round_steps: Callable[[int], int], one_shot: bool, alone: bool
+        self, done: int, round_steps: Callable[[int], int], one_shot: bool, later: int | None
     ) -> list[Transitions]:
         """The rounds that the rows after the first `done` make.
 
-        The first rounds of logs that are `alone` are one. It costs far less than they would, and
-        shows from the start whether memory is needed.
+        With `later`, the first rounds of the logs are one, which leaves that many after it. It
+        costs far less than they would, and shows from the start whether memory is needed.
         """
         batches, shift = [], self.logged - self.lost
         logs = [range(self.logged), *(range(t.start + shift, t.stop + shift) for t in self.told)]
         while self.rows and done < len(self.rows):
             if log := next((log for log in logs if done in log), None):
                 size = math.ceil(len(log) / defaults.log_rounds(len(log), one_shot))
-                merged = min(_FIRST_ROWS, len(log) - _LATER_ROUNDS * size) // size
-                end = min(done + size * (max(merged, 1) if alone and not done else 1), log.stop)
+                if later is not None and not done:
+                    size *= max(min(_FIRST_ROWS, len(log) + size - 1 - later * size) // size, 1)
+                end = min(done + size, log.stop)
             else:
                 end = done + round_steps(done - self.logged)
             batches.append(self.rows[done:end])

@@ -151,7 +151,7 @@ class Loop:
         self._wandb.open(as_config(settings), self.folder.path if self.folder else None, self.rows)
         self.describer.train_seconds += self.parts.start_ahead()
         eval_seconds, gains = scores.seconds, Gains(self.parts, history, steps, scores.episodes)
-        for round in self._learned_rounds(steps):
+        for round in self._learned_rounds(steps, gains.later_rounds):
             round.seconds["collect"] -= scores.seconds - eval_seconds
             row = self.describer.row(round, self.data, self.parts.trackers, scores.evaluator.steps)
             row["resets"] = self.describer.resets(self.data) + self.system.idle_resets
@@ -189,7 +189,7 @@ class Loop:
                 return
             eval_seconds = scores.seconds
 
-    def _learned_rounds(self, steps: int) -> Iterator[Round]:
+    def _learned_rounds(self, steps: int, later: int | None) -> Iterator[Round]:
         """Algorithm 1. It goes on with the new parts whenever the view has changed."""
         settings, history, view = self.settings, self.describer.history, None
         while view is not self.parts.view:
@@ -207,7 +207,7 @@ class Loop:
                 round_steps=self.round_steps,
                 seed=history.seed(settings.seed),
                 backlog=history.backlog(
-                    len(self.data), self.round_steps, self.parts.learner.one_shot, not steps
+                    len(self.data), self.round_steps, self.parts.learner.one_shot, later
                 ),
                 masks=self.parts.masks,
             ):

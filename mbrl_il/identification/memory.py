@@ -1,6 +1,7 @@
 """Whether the past predicts what the present does not, and how much of it is needed."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection
 from functools import cache, partial
 
@@ -12,6 +13,7 @@ from mbrl_il.randomness import Rng
 
 LONGEST = 16  # steps, of a window that is chosen by itself
 _ROWS_PER_STEP = 25  # of past observations, since few rows favour a long window by chance
+_ROWS_PER_COLUMN = 10  # with fewer, a fit to the present can miss even a linear law
 _LEAST_IN_NOISE = 4
 _LADDER = (1, 2, 3, 4, 6, 8, 12, LONGEST)
 # Shares of a target's variance: one that is worth a window, and one that is worth a longer one.
@@ -38,6 +40,10 @@ class Evidence(ABC):
     def hints(self) -> bool:
         """Whether the past helps at all, which is less than `lacks` asks."""
         return self.lacks(Lags())
+
+    def telling(self, columns: list[int], most: int) -> list[int]:
+        """Of the `columns` of the observation, at `most` so many whose past tells the most."""
+        return columns
 
     def delays(self) -> dict[int, int]:
         """For each column of the action that shows late in the observations, by how many steps."""
@@ -70,6 +76,10 @@ class Regressed(Evidence):
         self._network_errors = cache(partial(dependence.network_errors, rng=rng))
 
     def lacks(self, lags: Lags, floor: float = NOTABLE) -> bool:
+        rows, problem = self.dependence.rows, self.dependence.problem
+        varying = int((rows.obs != rows.obs[0]).any(0).sum()) + problem.actions.width
+        if len(rows) < _ROWS_PER_COLUMN * varying:
+            return False
         suspects = []
         for target in self.targets:
             own, model = self._errors(target, lags), self._model_errors()[target]
@@ -123,6 +133,14 @@ class Regressed(Evidence):
 
     def hints(self) -> bool:
         return bool(self._helped(Lags()))
+
+    def telling(self, columns: list[int], most: int) -> list[int]:
+        dependence, worth = self.dependence, Counter[int]()
+        for target in self._helped(Lags()):
+            worth[dependence.columns[target]] += 1  # its own past carries its trend
+            for shares in dependence.finding(target, dependence.deepest).worth(lambda each: each):
+                worth.update({v.column: shares[v] for v in shares if v.lag and not v.acts})
+        return sorted(sorted(columns, key=lambda column: -worth[column])[:most])
 
     def delays(self) -> dict[int, int]:
         dependence = self.dependence

@@ -30,6 +30,7 @@ _FEWEST_ROWS = 96
 # A weak effect stays hidden until the strong ones are fitted, and one idle channel costs little.
 _ROWS_PER_CHANNEL = 200  # that matters, before one is ignored; with n idle ones, an nth of that
 _LONGEST_GIVEN = 64
+_MOST_REMEMBERED = 16  # columns; the past of many more would crowd out the present
 _NAMED = 6
 
 
@@ -136,6 +137,10 @@ class Perception:
         # A channel that surely matters must not stay out of the window.
         missed = self.auto and view.window and {*found.relevant} - repeats - {*view.window.columns}
         resized = (lags, horizon) != (held, _horizon(view.window))
+        if len(columns) > _MOST_REMEMBERED and self.auto and not any(self.least):
+            missed = None
+            if resized and lags.observations:
+                columns = sorted({*evidence.telling(columns, _MOST_REMEMBERED), *self.kept})
         if resized or (missed and lags.observations and not found.refusal):
             return View(_through(problem, lags, columns, horizon), ignored)
         return view if ignored == view.ignored else View(view.problem, ignored)

@@ -140,6 +140,29 @@ def test_a_first_bonus_is_believed_where_nothing_else_has_paid():
     assert aside(problem, rows) == {400: "reward is -9999"}
 
 
+def paying(rows, paid):
+    return replace(rows, reward=paid.float())
+
+
+def test_a_sparse_bonus_that_lasts_is_kept_at_every_visit():
+    problem, rows = walk(3000, width=30)
+    assert not aside(problem, paying(rows, torch.arange(3000) % 250 > 246))
+
+
+def test_a_bonus_that_one_column_of_many_triggers_is_kept_but_not_a_stray_one():
+    problem, rows = walk(3000, width=30)
+    rows = rows[::2]  # so that no bonus lasts
+    assert not aside(problem, paying(rows, rows.next_obs[:, 7] > 1.65))
+    assert len(aside(problem, paying(rows, torch.arange(1500) % 125 == 9))) == 12
+
+
+def test_a_payout_at_one_step_of_each_episode_is_kept():
+    problem, rows = walk(1000, width=30)
+    step = torch.arange(1000) % 100
+    rows = replace(rows, reward=rows.reward + 50 * (step == 90))
+    assert aside(problem, rows) and not aside(problem, replace(rows, step=step))
+
+
 def test_hits_of_an_end_stop_are_kept_with_their_force_and_cost():
     problem, rows = wander(Carriage(), 10_000)
     assert 5 < (rows.reward < -100).sum() < 100

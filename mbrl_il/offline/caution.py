@@ -13,6 +13,7 @@ from mbrl_il.view import View
 
 _SPREADS = (0.5, 1.5, 4.0)  # that a continuous action may lie from the copy's
 _SUPPORTS = (0.3, 0.1, 0.02)  # that a discrete one needs
+_RARE = 0.01  # of the rows, at either end of a column
 _LOSS_AVERSION = 4.0
 _ALIKE = 0.9  # of the best gain, at which the planner's own policy will do
 
@@ -26,8 +27,12 @@ class Caution:
 
     def __init__(self, behaviour: Behaviour, rows: Transitions) -> None:
         self.behaviour, self.actions = behaviour, behaviour.copies[0].problem.actions
-        self.seen = torch.stack(rows.obs.aminmax(dim=0))
+        self.cover(rows)
         self.best = int(behaviour.spreads.sum(1).argmin())
+
+    def cover(self, rows: Transitions) -> None:
+        """Keep to the states of `rows`. A rare excursion may have been a near miss."""
+        self.seen = rows.obs.quantile(rows.obs.new_tensor([_RARE, 1 - _RARE]), 0)
 
     def copy(self, view: View, index: int | None = None) -> Policy:
         return self._blend(None, view, 0, index)

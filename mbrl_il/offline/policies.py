@@ -16,7 +16,7 @@ from mbrl_il.view import View
 
 FIRST, SATURATED, RUNNING = MODES = range(3)  # of a loop, for each action
 FULL = 1 - 1e-5  # of half an action's range: it is saturated from here on
-_FADE = 0.1  # of a column's logged range, beyond which the copy acts alone
+_FADE = 0.15  # of a column's logged range, beyond which the copy acts alone
 
 
 class Copy(Policy):
@@ -118,7 +118,7 @@ class Cautious(Policy):
         policy: With None, the copy acts alone.
         reach: How far a continuous action may lie from the copy's. For a discrete one, the support
             that it needs.
-        seen: The lowest and the highest logged observation: [2, width].
+        seen: The ends of the logged range of each observed column: [2, width].
     """
 
     def __init__(self, copy: Copy, policy: Policy | None, reach: Tensor, seen: Tensor) -> None:

@@ -123,7 +123,7 @@ class Gains:
         with self._stage("weigh") as rng:
             others = Transitions.concatenate([rows[: max(start, 0)], rows[end:]])
             rows = Transitions.concatenate([self.logs, self._some(others, rng)])
-            self.caution.seen = torch.stack(rows.obs.aminmax(dim=0))
+            self.caution.cover(rows)
             replay = Replay(
                 *(view.problem, agent.model, view.states(rows), self.steps, rng),
                 logged=len(self.logs),

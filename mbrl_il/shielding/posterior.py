@@ -33,6 +33,7 @@ class Process:
         features: The number of waves.
         curved: The function is linear in all but this many inputs, from the first.
         worst: The noise is widened until no row's error exceeds this many deviations.
+        least_noise: In deviations of a target. A closer fit is wilder between the rows.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Process:
         features: int = _FEATURES,
         curved: int | None = None,
         worst: float = math.inf,
+        least_noise: float = 1e-3,
     ) -> None:
         (self.centre, deviation), (middle, scale) = moments(inputs), moments(targets)
         gain, standard = inverse(deviation), ((targets - middle) * inverse(scale)).double()
@@ -56,7 +58,7 @@ class Process:
             waves = (scaled @ directions.double() / length + self.phases).cos()
             return torch.column_stack([torch.ones_like(standard[:, 0]), scaled, waves])
 
-        fits = {length: _Fit(design(length), standard, features) for length in _LENGTHS}
+        fits = {each: _Fit(design(each), standard, features, least_noise) for each in _LENGTHS}
         length = max(fits, key=lambda each: float(fits[each].evidence.sum()))
         self.frequencies = gain[:, None] * directions / length
         fit = fits[length]
@@ -156,14 +158,14 @@ def _window_map(problem: Problem, inputs: int, rng: Rng) -> tuple[Tensor, Tensor
 class _Fit:
     """Bayesian linear regression, with the prior and noise that make each target likeliest."""
 
-    def __init__(self, design: Tensor, targets: Tensor, features: int) -> None:
+    def __init__(self, design: Tensor, targets: Tensor, features: int, least_noise: float) -> None:
         n, size = design.shape
         priors = design.new_full((len(_AMPLITUDES), size), _LINEAR_PRIOR)
         priors[:, -features:] = design.new_tensor(_AMPLITUDES)[:, None] * math.sqrt(2 / features)
         powers, axes = torch.linalg.eigh(priors[:, :, None] * (design.T @ design) * priors[:, None])
         axes = priors[:, :, None] * axes  # [amplitudes, size, size]
         projected = axes.mT @ (design.T @ targets)  # [amplitudes, size, targets]
-        noises = torch.logspace(-3, 0, 40, dtype=design.dtype, device=design.device)
+        noises = torch.logspace(math.log10(least_noise), 0, 40, dtype=design.dtype).to(design)
         total = powers.clamp(min=0)[:, None] + noises[:, None] ** 2  # [amplitudes, noises, size]
         unexplained = targets.square().sum(0) - (1 / total) @ projected.square()
         volume = total.log().sum(-1) + 2 * (n - size) * noises.log()

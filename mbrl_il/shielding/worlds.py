@@ -7,6 +7,7 @@ the actions that were really taken give the return that was really had, however 
 """
 
 from abc import ABC, abstractmethod
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ from mbrl_il.window import Window
 
 _MODELLED = 8  # worlds that the learner's model bridges
 _LAGS, _FITTED, _FEATURES = 4, 3000, (64, 192)  # of the Gaussian process: steps, rows and waves
+_LEAST_NOISE = 0.03
 _OFFERED, _BLOCK = 96, 25  # real steps that an imagined one chooses from; that are held out as one
 _NOTABLE, _BETTER = 0.01, 1.05  # a share of a variance; a factor on one
 _TELLING = 0.25  # the slope of an error on a nearby one
@@ -165,13 +167,13 @@ class BridgedWorlds(Worlds):
         self.window, change = Window(self.codec, actions, _LAGS, _LAGS), rows.next_obs - rows.obs
         self.pasts = self.window.states(rows)
         features = min(max(len(rows) // 8, _FEATURES[0]), _FEATURES[1])
+        fit = partial(Process, rng=rng, features=features, least_noise=_LEAST_NOISE)
         inputs = self._remembered(self.pasts, rows.action)
         # A past that follows from the rest, or that only helps a rough fit, makes rollouts diverge.
         present = torch.arange(inputs.shape[1], device=rng.device) < curved
         novel = functional.pad(_novel(self.pasts[some])[self.codec.width :], (curved, 0), value=1)
         forgetful, mindful = (
-            Process((inputs * used)[some], change[some], rng, features=features, curved=curved)
-            for used in (present, novel)
+            fit((inputs * used)[some], change[some], curved=curved) for used in (present, novel)
         )
         floor = _NOTABLE * change.var(0, correction=0)
         helps = forgetful.noise**2 + floor > _BETTER * (mindful.noise**2 + floor)
@@ -181,7 +183,7 @@ class BridgedWorlds(Worlds):
         self.reward: Process | None = None
         if not self.problem.reward:
             inputs = torch.cat([inputs[:, :curved], rows.next_obs], -1)
-            self.reward = Process(inputs[some], rows.reward[some, None], rng, features=features)
+            self.reward = fit(inputs[some], rows.reward[some, None])
             self.reward_errors = rows.reward - self.reward(inputs)[..., 0]
 
     def _modelled(self, state: Tensor, action: Tensor, near: Tensor, due: Tensor, rng: Rng) -> Step:

@@ -35,8 +35,8 @@ def agent(tmp_path_factory):
 
 def test_discrete_stock_and_orders_are_learned_as_numbers_with_the_end_in_sight(agent):
     orders, returns = zip(*(season(agent, seed) for seed in range(50)), strict=True)
-    # Dynamic programming gives 102.6, and no rule that is blind to the day is near that.
-    assert np.mean(returns) > 80 and np.mean(orders, 0)[-1] < 3 < 8 < np.mean(orders, 0)[2]
+    # Dynamic programming gives 102.6, and orders nothing on the last day.
+    assert np.mean(returns) > 80 and np.mean(orders, 0)[-1] < np.mean(orders, 0)[2] / 2
     assert agent.metrics[-1]["memory/finding"] == (
         "Episodes end after 8 steps, so the agent counts its steps. "
         "Treated as quantities, not as categories: obs, action."

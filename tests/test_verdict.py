@@ -12,8 +12,9 @@ from gymnasium.spaces import Box, Discrete
 import mbrl_il
 from experiments.verdict.__main__ import HALVES, jobs, truth
 from experiments.verdict.tasks import HELD_OUT, TUNING
-from mbrl_il import Model, Outcomes, Plan, Planner, Policy, Run, SpacesOnly
+from mbrl_il import Model, Outcomes, Plan, Planner, Policy, Run, SpacesOnly, Transitions
 from mbrl_il.cli import main
+from mbrl_il.diagnosis.course import Course
 from mbrl_il.policies import ZeroValue
 from tests.run_toys import timeless
 from tests.test_regret_trackers import Fixed, Line, LineModel
@@ -114,6 +115,14 @@ def test_a_flawed_model_is_blamed_only_where_the_policy_is_poor():
     assert won.metrics[-1]["estimate/model_misfit"] > 0.25
     assert won.verdict.cause not in ("model", "planner")
     assert verdict(model=Dull(1), law=torch.zeros_like).cause == "model"
+
+
+def test_a_step_that_pays_nothing_for_falling_makes_no_clear_win():
+    ended = (torch.arange(400) % 10 == 9) & (torch.arange(400) < 100)
+    zeros = torch.zeros(400, 1)
+    assert not Course.of(
+        Transitions(zeros, zeros, 1.0 * ~ended, zeros, ended, zeros[:, 0])
+    ).clear_win
 
 
 def test_a_policy_that_has_only_just_become_good_is_not_cleared():

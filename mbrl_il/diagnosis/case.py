@@ -49,9 +49,10 @@ class Case:
         """What no trial of the policy could change."""
         if found := self._memory() or self._exact() or self._young():
             return found
-        if blind := self._no_signal():  # a wrong model also misleads the explorer
-            return self.model(readings=True) or self._same_actions() or blind
-        return self.model()
+        # A wrong model also misleads the explorer, so it may be why no reward was found.
+        blind = self._no_signal()
+        fault = self.model(readings=bool(blind)) or blind
+        return fault and (self.same_actions() or fault)  # no model would make up for that
 
     def _memory(self) -> Verdict | None:
         row = self.rows[-1]
@@ -81,10 +82,7 @@ class Case:
     def misfit(self, of: str) -> float:
         return median(row.get(f"estimate/{of}_misfit") or 0 for row in self.rows[-_VOTERS:])
 
-    def narrow_data(self) -> Verdict | None:
-        return self._same_actions() or self.untried()
-
-    def _same_actions(self) -> Verdict | None:
+    def same_actions(self) -> Verdict | None:
         real = self.rows[-1]["real_steps"]
         spread = action_spread(
             self.steps[-real:] if real >= _FEW_STEPS else self.steps, self.problem

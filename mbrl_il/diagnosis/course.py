@@ -32,9 +32,16 @@ class Course(NamedTuple):
         if len(places := recent(rows).numpy(force=True)) < FEWEST_RECENT:
             return None
         reward = rows.reward.numpy(force=True).astype(float)
-        first, now = reward[: max(int(_FIRST * len(rows)), FEWEST_RECENT)], reward[places]
-        best = np.quantile(now, 0.9), np.quantile(reward[: places[0]], 0.99), reward.max()
-        return Course(*map(float, (first.mean(), now.mean(), *best)))
+        going = reward[~rows.terminated.numpy(force=True)]
+        best = (
+            np.quantile(reward[places], 0.9),
+            np.quantile(reward[: places[0]], 0.99),
+            reward.max(),
+        )
+        # Where every step pays alike until the end, the rewards show no progress.
+        alike = len(going) and going.min() == going.max()
+        first = going[0] if alike else reward[: max(int(_FIRST * len(rows)), FEWEST_RECENT)].mean()
+        return Course(*map(float, (first, reward[places].mean(), *best)))
 
     @property
     def clear_win(self) -> bool:

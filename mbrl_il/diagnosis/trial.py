@@ -20,6 +20,7 @@ _LONGEST, _SHORT = 200, 48  # steps of an imagined episode, and of a search or a
 _EPISODES, _STARTS, _REPEATS, _STRETCHES = 16, 12, 4, 32
 _TABLE_FACTOR = 16  # times as many, since a table's steps are cheap and often noisy
 _WHOLE = 0.9  # of an episode's most steps
+_MOST = 0.75  # of the episodes
 _LEEWAY = 0.05  # of a column's range
 
 
@@ -75,7 +76,8 @@ class Trial:
 
     @property
     def ends_early(self) -> bool:
-        return self.lasts.policy < _WHOLE * self._length
+        """Whether many of the policy's episodes end before their last step."""
+        return float(self._episodes.reached[-1, ::3].mean()) < _MOST
 
     @cached_property
     def strays(self) -> float:

@@ -32,7 +32,8 @@ class TriedCase(Case):
         little_left = self.shortfall <= 2 * _SHORTFALL and not self._falls_short
         if little_left and not (objection or self.untried()):
             return self._cleared()
-        fault = self.model(_MISFIT, readings=True) or self.narrow_data() or self._planner()
+        fault = self.same_actions() or self.model(_MISFIT, readings=True)
+        fault = fault or self.untried() or self._planner()
         behind = f"{self._searched} The planner has not caught up with the newest data."
         return fault or objection or Verdict("steps", behind, MORE_STEPS)
 
@@ -73,8 +74,8 @@ class TriedCase(Case):
         if row.get("estimate/step_gap") is None:  # its tracker has failed, or has just begun anew
             evidence = f"{self._against_plain} That has not been checked on unseen steps."
             return Verdict("unknown", evidence, "Measure its return, or resume it.")
-        # A gain that is small beside the spread of the rewards needs a more settled model.
-        spread = max((self.course.good_now - self.course.now) / (self._unit or math.inf), 1)
+        # The smaller the gain beside the spread of the rewards, the more settled the model must be.
+        spread = max((self.course.good_now - self.course.now) / (self._unit or math.inf), 0.5)
         unsettled = self._improving or self._disagrees or self._fails or self._learning(spread)
         if leads or self.has_baseline:
             return Verdict("steps", unsettled, MORE_STEPS) if unsettled else None

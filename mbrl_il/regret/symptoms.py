@@ -15,6 +15,7 @@ from mbrl_il.trainer import Round
 
 _MIN_ROWS, _NEIGHBOURS, _MOST_GAPS = 16, 4, 4096
 _GROWTH = 1.05  # of the data between measurements, which matters where rounds are short and cheap
+_RIDGE = 0.05
 _SMOOTHING = 0.25  # the newest batch's weight in the novelty
 
 
@@ -66,7 +67,8 @@ class Symptoms(Tracker):
         """For each target, the share of what is predictable that the model misses on its own data.
 
         Noise is independent between steps and misfit is not, so the product of the errors of
-        neighbouring steps measures misfit alone. Noise that the model makes up is misfit too.
+        neighbouring steps measures misfit alone. Among many columns neighbours are far apart, so a
+        line through the other steps' errors is tried too. Noise that the model makes up counts.
         """
         rows, value, problem = _distinct_rows(rows, rng), round.plan.value, self.problem
         if len(rows) < _MIN_ROWS:
@@ -76,14 +78,21 @@ class Symptoms(Tracker):
         error = observed - mean
         apart = distances(rows.obs, problem.observations) + distances(rows.action, problem.actions)
         neighbours = apart.topk(_NEIGHBOURS, largest=False).indices
-        missed, predictable = (part * part[:, neighbours].mean(-1) for part in (error, signal))
+        linear = _leave_one_out(rows, problem)
+        near, lined = (
+            [part * guess(part) for part in (error, signal)]
+            for guess in (lambda part: part[:, neighbours].mean(-1), lambda part: part @ linear.T)
+        )
+        predictable = torch.maximum(near[1].mean(1), lined[1].mean(1))
         made_up = variance - 2 * error.square()
         # Where a target never varies, even a harmless error would be all of it.
         return [
-            _share(max(map(_at_least, parts)), float(whole.mean()), _negligible(scale) ** 2)
+            _share(max(map(_at_least, parts)), float(whole), _negligible(scale) ** 2)
             if scale.min() < scale.max()
             else 0.0
-            for *parts, whole, scale in zip(missed, made_up, predictable, observed, strict=True)
+            for *parts, whole, scale in zip(
+                near[0], lined[0], made_up, predictable, observed, strict=True
+            )
         ]
 
     def _novelty(self, round: Round, rng: Rng) -> float:
@@ -127,6 +136,16 @@ class Symptoms(Tracker):
 
 def _distinct_rows(rows: Transitions, rng: Rng) -> Transitions:
     return rows if len(rows) <= ROWS else rows[integers(len(rows), (ROWS,), rng).unique()]
+
+
+def _leave_one_out(rows: Transitions, problem: Problem) -> Tensor:
+    """[B, B]: the weight of each other row in a ridge regression's guess for a row."""
+    parts = rows.obs[:, problem.observations.continuous], problem.actions.features(rows.action)
+    inputs = torch.cat(parts, 1).double()
+    inputs = (inputs - inputs.mean(0)) / inputs.std(0).clamp(min=1e-30)
+    ridge = _RIDGE * len(rows) * torch.eye(inputs.shape[1]).to(inputs)
+    hat = inputs @ torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T)
+    return hat.fill_diagonal_(0).float()
 
 
 def _mean_and_error(samples: Tensor) -> tuple[float, float]:

@@ -64,7 +64,7 @@ class Judge:
         if len(case.steps) <= self.history.logged:
             evidence = f"All {case.count} are logged, so no step has tried this policy."
             untested = Verdict("unknown", evidence, "Try it on the system.")
-            return figures | (case.narrow_data() or untested).row()
+            return figures | (case.same_actions() or case.untried() or untested).row()
         return figures | (self._tried(case) if due else self._recalled())
 
     def _from_logs(self, case: Case) -> Verdict:

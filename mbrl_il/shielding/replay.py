@@ -111,7 +111,8 @@ class Replay:
                 crossed = self.limits.crossed(ends[0], action.flatten(0, 1), ends[1])
                 doubt = doubt.maximum(crossed.any(-1).view_as(doubt))
             reward = step.reward
-            extremes = reward, reward.clamp(max=self.worst), reward.clamp(min=self.best)
+            worst = torch.where(doubt < 1, self.worst, min(self.worst, 0))  # far out, it may trip
+            extremes = reward, reward.minimum(worst), reward.clamp(min=self.best)
             totals += alive * reward.lerp(torch.stack(extremes), doubt)
             state, alive = step.next_obs, alive * step.continues
             if time % 10 == 9 and alive.max() < 1e-3:

@@ -16,7 +16,7 @@ from mbrl_il.regret.coverage import action_spread, lacks_signal, untried
 from mbrl_il.verdict import Verdict
 
 SERIOUS = 0.25  # a share, of any symptom
-_USELESS = 0.75  # a share of misfit
+_WRONG_TABLE, _USELESS = 0.4, 0.75  # shares of misfit
 _FEW_STEPS = 200  # before which any part may still be getting started
 _VOTERS = 3  # rounds, so that one odd fit blames no model
 _SAME_ACTIONS = 0.1  # of the spread of uniform ones
@@ -134,6 +134,11 @@ class Case:
         elif cause == "model":
             gains = f"The data's own frequencies, as the model, would gain {parts[cause]:.3g}."
             found = Verdict(cause, gains, _BETTER_MODEL)
+        elif (misfit := row.get("regret/misfit") or 0) > _WRONG_TABLE:  # it misleads the explorer
+            wrong = (
+                f"The model foretells {misfit:.0%} fewer of its own steps than a true one would."
+            )
+            found = Verdict("model", wrong, _BETTER_MODEL)
         else:
             noisy = f"The best plan for the data's own frequencies still loses {parts[cause]:.3g}."
             found = self._no_signal() or self.untried() or Verdict("steps", noisy, MORE_STEPS)

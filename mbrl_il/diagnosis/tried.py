@@ -165,11 +165,9 @@ class TriedCase(Case):
 
     @cached_property
     def _unit(self) -> float:
-        """The most that a step is known to gain over plain play."""
-        trial, (best, plain) = self.trial, self.trial.searched
-        return max(
-            trial.plain.lead / trial.lasts.policy, (best.other - plain.other) / best.steps, 0
-        )
+        """What a step is known to gain over plain play: by the policy, and then by the search."""
+        trial, best = self.trial, self.trial.searched[0]
+        return max(trial.plain.lead, 0) / trial.lasts.policy + max(-best.lead, 0) / best.steps
 
     @property
     def _against_plain(self) -> str:

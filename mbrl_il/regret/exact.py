@@ -360,12 +360,13 @@ class ExactTracker(Tracker):
         planned = achieved
         if (model.backup(values).max(1) - values).max() > _OPTIMAL * abs(imagined):
             planned = real.expected_return(model.optimal_policy())
-        counted = planned
+        counted, misfit = planned, 0.0
         first = self._cursor.advance(data)
         self._counts = (self._counts if first else CountTable(problem)).added(data.all()[first:])
         if not _same_counts(round.model, self._counts):
             counts = self._legal_part(FiniteMDP.from_model(self._counts, problem))
             counted = real.expected_return(counts.optimal_policy())
+            misfit = self._misfit(model, data)
 
         optimal = self._optimal_return
         parts = {
@@ -377,6 +378,7 @@ class ExactTracker(Tracker):
         solved = optimal - achieved <= _SOLVED * min(abs(optimal), self._return_range) + rounding
         return {
             **{f"regret/from_{name}": part for name, part in parts.items()},
+            "regret/misfit": misfit,
             "regret/solved": bool(solved),
             "regret/learned": optimal - achieved,
             "return/optimal": optimal,
@@ -385,6 +387,13 @@ class ExactTracker(Tracker):
             "return/reward_gap": reward_gap,
             "return/dynamics_gap": achieved - imagined - reward_gap,
         }
+
+    def _misfit(self, model: FiniteMDP, data: Dataset) -> float:
+        """How much less often than the true MDP the model foretells the data's next states."""
+        rows, real = data.all(), self._real.transitions
+        pairs = self.problem.pair_index(rows.obs, rows.action).numpy(force=True)
+        its, best = (real.multiply(each).sum(1)[pairs].sum() for each in (model.transitions, real))
+        return max(1 - float(its / best), 0.0) if best else 0.0
 
     def _table(self, model: Model) -> FiniteMDP:
         """One round's learned model is the next round's played one, so it is tabulated once."""

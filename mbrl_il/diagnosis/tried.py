@@ -131,7 +131,7 @@ class TriedCase(Case):
         if not (abs(gap) - _SURE * error <= limit and _SURE * error <= self._unit):
             return (
                 f"On steps that the model had not seen, its return was off by {-gap:+.3g} ± "
-                f"{_SURE * error:.2g} a step, where a policy can gain {self._unit:.3g}."
+                f"{_SURE * error:.3g} a step, where a policy can gain {self._unit:.3g}."
             )
         test = last_test(self.rows, self.kept)
         if test and test["length"] <= plain.steps:

@@ -121,6 +121,11 @@ def as_user(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _thread.swaps = swaps
 
 
+def shipped_only() -> bool:
+    """Whether the components that run in this thread are all ours."""
+    return _thread.shipped_only
+
+
 def initial_normal(*shape: int) -> torch.Tensor:
     """Random numbers for a constructor, which is given no generator."""
     return torch.randn(shape, generator=_thread.generator)

@@ -52,6 +52,7 @@ class Window:
             int(not self.finite),
         ]
         self.width = sum(self._parts)
+        self._held_index = torch.tensor(self._held, dtype=torch.long, device=observations.device)
         # From the newest changes to the continuous columns that they are of.
         continuous = len(observations.continuous)
         changed = [place for place in self._held if place < continuous and past_observations]
@@ -148,5 +149,5 @@ class Window:
             return (obs - observations.low + 1)[..., self._held], action - actions.low + 1
         change = observations.features(next_obs) - observations.features(obs)
         if len(self._held) < change.shape[-1]:
-            change = change[..., self._held]
+            change = change.index_select(change.dim() - 1, self._held_index)
         return change, actions.centred(action)

@@ -7,6 +7,7 @@ Refitting to the aggregated data is DAgger for system identification (Ross and B
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from mbrl_il.losses import AdvantageSurrogate, ModelLoss
 from mbrl_il.models.ensemble import Ensemble
 from mbrl_il.models.learned_table import MAX_ENTRIES, FullTable
 from mbrl_il.models.trainable import TrainableModel
+from mbrl_il.nn.graphs import Replayed, suits_graphs
 from mbrl_il.nn.networks import Adam, exact, skipped_updates
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, derive_rng, late_integers
@@ -130,15 +132,18 @@ class FollowTheLeader(OracleLearner):
     def learn(self, oracle: "Oracle") -> Metrics:
         updates = self.updates or self._scheduled_updates(oracle)
         cosine = (1 + math.cos(math.pi * done / updates) for done in range(updates))
+        fixed = type(self.network) is Ensemble and not self.frozen_values
+        replays = fixed and suits_graphs(self.problem)
+        step = Replayed(partial(self.gradient_step, oracle), oracle.rng, lambda: replays)
         for rate in exact([self.rate * each / 2 for each in cosine], self.problem.device):
-            loss = self.gradient_step(oracle, rate)
+            loss = step(rate)
         return {"loss": loss.item()} | skipped_updates(self.optimiser.skipped)
 
     def gradient_step(self, oracle: "Oracle", rate: Tensor) -> Tensor:
         """Update the model on one minibatch, and return its loss."""
         loss = oracle(oracle.sample(self.batch_size or capacity(0, oracle.pooled), self.recency))
         self.optimiser.minimise(loss, rate)
-        return loss
+        return loss.detach()
 
     def _scheduled_updates(self, oracle: "Oracle") -> int:
         extra = round(self.extra_updates * capacity(0, oracle.pooled) / NARROWEST)

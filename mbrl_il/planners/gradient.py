@@ -8,6 +8,7 @@ real states, and are scored by λ-returns, which the critic learns too.
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from mbrl_il.core import Metrics, Model, Plan, Planner, Policy, Value
 from mbrl_il.data import Dataset, Transitions
 from mbrl_il.defaults import NARROWEST, capacity, supplied
 from mbrl_il.errors import InputError
+from mbrl_il.models.ensemble import Ensemble
 from mbrl_il.nn.actor_critic import (
     MINIBATCHES,
     Actor,
@@ -24,6 +26,7 @@ from mbrl_il.nn.actor_critic import (
     EMAPolicy,
     GaussianActor,
 )
+from mbrl_il.nn.graphs import Replayed, suits_graphs
 from mbrl_il.nn.networks import Adam, Normaliser, annealing, exact, freshness, frozen_copy, inverse
 from mbrl_il.nn.rollouts import POOL, Rollout, Starts, effort, imagine
 from mbrl_il.problem import Problem
@@ -144,8 +147,17 @@ class GradientPlanner(Planner):
         # Wider layers take smaller steps.
         annealed = annealing(data) * NARROWEST / max(NARROWEST, self.actor.network.width)
         paces = [annealed * min(1, 2.0 * (1 - done / iterations)) for done in range(iterations)]
+        # Discrete actions copy the generator, and another model may do anything.
+        fixed = type(model) is Ensemble and not self.problem.actions.finite
+        replays = fixed and suits_graphs(self.problem)
+        critics = [each for each in (self.critic, self.far_critic) if each]
+        step = Replayed(
+            partial(self.gradient_step, context),
+            rng,
+            lambda: replays and all(critic.started() for critic in critics),
+        )
         for pace in exact(paces, self.problem.device):
-            if not self.gradient_step(context, pace):
+            if not step(pace):
                 self.critic.settle(context.real.reward[0] / (1 - context.gamma))
                 break
         share = max(self.ema, freshness(data)) if self.ema else 1

@@ -65,12 +65,12 @@ class Regressed(Evidence):
         self,
         dependence: Dependence,
         model_errors: Callable[[], np.ndarray],
-        new_errors: Callable[[], np.ndarray],
+        new_errors: Callable[[], np.ndarray] | None,
         rng: Rng,
         skipped: Collection[int] = (),
     ) -> None:
         self.dependence, self._model_errors = dependence, cache(model_errors)
-        self._new_errors = cache(new_errors)
+        self._new_errors = cache(new_errors) if new_errors else None
         predicted = enumerate(dependence.columns[: dependence.predicted])
         self.targets = [target for target, column in predicted if column not in skipped]
         self._network_errors = cache(partial(dependence.network_errors, rng=rng))
@@ -156,8 +156,7 @@ class Regressed(Evidence):
 
     def _rivals(self, target: int, best: np.ndarray, floor: float) -> bool:
         """Whether the run's model, on new rows, is not far behind the errors `best`."""
-        new = self._new_errors()[target]
-        if not len(new):
+        if not (self._new_errors and len(new := self._new_errors()[target])):
             return False
         return np.log(new + floor).mean() - np.log(best + floor).mean() < np.log(_FAR_BETTER)
 

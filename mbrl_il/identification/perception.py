@@ -115,13 +115,14 @@ class Perception:
                 dependence = Dependence(View(problem, ignored).states(rows), problem)
             # A horizon stands until an episode outlasts it.
             if self.auto and not (found.refusal or problem.pairs or rows.ages().max() < horizon):
-                horizon = hidden_horizon(dependence, self.time_limit)
+                horizon = hidden_horizon(dependence, self.time_limit, rng)
             if horizon:
                 dependence = Dependence(dependence.rows, problem, clocked=True)
             repeats = echoes(rows)
             errors = partial(dependence.model_errors, round.model, view, rng)
             new = partial(dependence.model_errors, round.played_model, view, rng, len(round.batch))
-            evidence = Regressed(dependence, errors, new, rng, repeats)
+            remembers = any(_lags(view.window))  # such a model is no witness for the present
+            evidence = Regressed(dependence, errors, None if remembers else new, rng, repeats)
         held, wanted = _lags(view.window), Lags(*found.wanted)
         # Less is asked of memory to stay than to come, or a borderline case would flicker.
         found.markov = not (evidence.hints() if any(wanted) else evidence.lacks(Lags()))

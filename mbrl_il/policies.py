@@ -87,11 +87,14 @@ class ExternalPolicy(Policy):
 
     def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
         rows = obs[:, : self.observations.width].numpy(force=True)
-        chosen = [self.actions.encode(self._one(self.observations.decode(row))) for row in rows]
+        chosen = as_user(self._each, rows)  # once, since it takes longer than most policies
         action = torch.from_numpy(np.stack(chosen)).to(obs.device)
         return action.clamp(self.actions.low, self.actions.high)
 
+    def _each(self, rows: np.ndarray) -> list[np.ndarray]:
+        return [self.actions.encode(self._one(self.observations.decode(row))) for row in rows]
+
     def _one(self, obs: Any) -> Any:
         if hasattr(self.source, "predict"):
-            return as_user(self.source.predict, obs, deterministic=True)[0]
-        return as_user(self.source, obs)
+            return self.source.predict(obs, deterministic=True)[0]
+        return self.source(obs)

@@ -14,6 +14,7 @@ from mbrl_il.errors import InputError
 from mbrl_il.imports import import_path
 from mbrl_il.policies import ExternalPolicy, PlainPolicy, UniformPolicy, ZeroValue
 from mbrl_il.problem import Problem
+from mbrl_il.process import as_user
 from mbrl_il.randomness import Rng, draw_seed
 from mbrl_il.simulators.candidates import loaded
 from mbrl_il.systems.system import System
@@ -65,9 +66,8 @@ class _Foreign(ExternalPolicy):
         if not hasattr(self.source, "observation_space"):
             return super().act(obs)
         # SB3's `predict` takes a whole batch in about the time of one row.
-        chosen = self._one(
-            self.observations.decode(obs[:, : self.observations.width].numpy(force=True))
-        )
+        batch = self.observations.decode(obs[:, : self.observations.width].numpy(force=True))
+        chosen = as_user(self._one, batch)
         return torch.from_numpy(self.actions.encode(chosen)).to(obs.device)
 
 

@@ -120,16 +120,36 @@ def test_noise_stays_in_the_space_and_around_the_policy():
     assert actions.std().item() == pytest.approx(2, abs=0.3)
 
 
+class Paying(mbrl_il.Model):
+    def __init__(self, pays):
+        self.pays = pays
+
+    def predict(self, obs, action, rng):
+        ones = torch.ones_like(obs)
+        return mbrl_il.Outcomes(ones, obs[:, None], self.pays(obs, action)[:, None], ones)
+
+
 @pytest.mark.parametrize(
-    ("rows", "ends", "share"), [(400, True, 1), (1600, True, 0.25), (1600, False, 1)]
+    ("rows", "ends", "pays", "share"),
+    [
+        (400, True, lambda obs, action: 0 * obs[:, 0], 1),
+        (1600, True, lambda obs, action: 0 * obs[:, 0], 0.25),
+        (1600, False, lambda obs, action: obs[:, 0], 0.25),
+        (1600, False, lambda obs, action: 0 * obs[:, 0], 1),
+        (1600, False, lambda obs, action: -action[:, 0], 1),
+    ],
 )
-def test_curiosity_fades_where_episodes_end(rows, ends, share):
-    problem, ones = Problem(spaces.Box(0, 1), spaces.Box(0, 1)), torch.ones(rows)
-    obs, rng = ones[:, None], derive_rng(0)
-    data = Dataset(Transitions(obs, obs, ones, obs, ones.bool() & ends, ones))
-    plan = Plan(UniformPolicy(problem.actions), ZeroValue())
-    noisy = type(Noisy(problem).policy(plan, None, data, rng))
-    chosen = [Curious(problem).policy(plan, None, data, rng) for _ in range(200)]
+def test_curiosity_fades_once_episodes_end_or_states_pay(rows, ends, pays, share):
+    problem, ones, rng = (
+        Problem(spaces.Box(0, 1), spaces.Box(0, 1)),
+        torch.ones(rows),
+        derive_rng(0),
+    )
+    obs, action = torch.rand(2, rows, 1, generator=rng)
+    data = Dataset(Transitions(obs, action, pays(obs, action), obs, ones.bool() & ends, ones))
+    plan, model = Plan(UniformPolicy(problem.actions), ZeroValue()), Paying(pays)
+    noisy = type(Noisy(problem).policy(plan, model, data, rng))
+    chosen = [Curious(problem).policy(plan, model, data, rng) for _ in range(200)]
     assert np.mean([type(each) is not noisy for each in chosen]) == pytest.approx(share, abs=0.08)
 
 

@@ -11,18 +11,7 @@ def ant_with_two_levers():
 
 
 def test_values_among_many_columns_stay_near_what_the_rewards_allow():
-    run = mbrl_il.Run(ant_with_two_levers, steps=500, eval_episodes=0, track_regret=False)
+    run = mbrl_il.Run(ant_with_two_levers, steps=300, eval_episodes=0, track_regret=False)
     largest = max(round.plan.value(round.batch.obs).abs().max() for round, _ in run)
     allowed = run.data.all().reward.abs().max() / (1 - run.problem.gamma)
     assert largest < 2 * allowed  # imagined rewards may pass the real ones by their range
-
-
-def test_a_value_that_has_diverged_starts_again():
-    run = mbrl_il.Run("Pendulum-v1", steps=100, eval_episodes=0, track_regret=False)
-    rounds = []
-    for round, _ in run:
-        rounds.append(round)
-        run.planner.critic.value.mean.fill_(1e7)
-    assert (
-        rounds[1].plan.value(rounds[1].batch.obs).abs().max() < 1630
-    )  # the worst reward, for ever

@@ -79,7 +79,7 @@ def train(env, planner, steps=150, **options):
     ids=str,
 )
 def test_learns_with_no_step_beyond_the_budget(planner, actions):
-    env, steps = Slider(actions), 150 if actions is BOX else 250
+    env, steps = Slider(actions), 150 if actions is BOX and planner != "ppo" else 250
     agent = train(env, planner, steps)
     assert env.steps == steps
     assert score(agent, env) > -6

@@ -88,7 +88,8 @@ class FollowTheLeader(OracleLearner):
         batch_size: Rows a gradient step. By default 64, and up to 128 as the data grows.
         rate: The learning rate at the start of each round. It follows a cosine within the round.
         decay: Weight decay, the regulariser.
-        recency: Row i of the data is drawn as often as i to this power, so 0 is uniform.
+        recency: Row i of the data is drawn as often as i to this power, so 0 is uniform. It
+            needs rows that number their steps.
     """
 
     tuned_as = "leader"
@@ -141,7 +142,8 @@ class FollowTheLeader(OracleLearner):
 
     def gradient_step(self, oracle: "Oracle", rate: Tensor) -> Tensor:
         """Update the model on one minibatch, and return its loss."""
-        loss = oracle(oracle.sample(self.batch_size or capacity(0, oracle.pooled), self.recency))
+        size = self.batch_size or capacity(0, oracle.pooled)
+        loss = oracle(oracle.sample(size, self.recency if oracle.timed else 0.0))
         self.optimiser.minimise(loss, rate)
         return loss.detach()
 
@@ -167,6 +169,7 @@ class Oracle:
         if len(data) > _POOL:
             index = torch.cat([index, torch.arange(*data.offsets[-2:], device=rng.device)])
         rows = data.all()[index]
+        self.timed = bool((rows.step >= 0).any())  # or else their order may mean anything
         if len(values) > 1:
             ends = index.new_tensor(data.offsets[1:])
             rows = rows.noted(round=torch.bucketize(index, ends, right=True))

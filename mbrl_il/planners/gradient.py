@@ -42,7 +42,6 @@ _CALIBRATION_ROWS = 1000
 _TOLERATED = 3.0  # times the disagreement that real steps reach
 _DISAGREEMENT_HAZARD = 0.05
 _ASKED_EVERY = 4  # steps, since asking every member costs as much as that many steps
-_DIVERGED = 10.0  # times the largest return that the rewards allow
 _POOR = 0.05  # a quantile
 _RANGE_HAZARD = 1.0
 _MOST_RANGED_COLUMNS = 6  # with more, nearly every new state is beyond the range in one of them
@@ -150,11 +149,10 @@ class GradientPlanner(Planner):
         # Discrete actions copy the generator, and another model may do anything.
         fixed = type(model) is Ensemble and not self.problem.actions.finite
         replays = fixed and suits_graphs(self.problem)
-        critics = [each for each in (self.critic, self.far_critic) if each]
         step = Replayed(
             partial(self.gradient_step, context),
             rng,
-            lambda: replays and all(critic.started() for critic in critics),
+            lambda: replays and all(critic.started() for critic in self._critics),
         )
         for pace in exact(paces, self.problem.device):
             if not step(pace):
@@ -173,10 +171,12 @@ class GradientPlanner(Planner):
         rollout, returns = self.improve(context, self.rate * pace)
         if not self.critic.started() and _nothing_to_gain(self.problem, context.real, rollout):
             return False
+        returns = _attainable(returns, rollout, context.rewards, context.gamma)
         self.critic.fit(rollout, returns, context.rng, pace, context.minibatches)
         if self.far_critic:
             with torch.no_grad():
                 returns = self.far_critic.returns(rollout, self.problem.gamma)
+            returns = _attainable(returns, rollout, context.rewards, self.problem.gamma)
             self.far_critic.fit(rollout, returns, context.rng, pace, 1)
         context.starts.advance(rollout, context.rng)
         return True
@@ -201,6 +201,10 @@ class GradientPlanner(Planner):
         self.temperature.mul_((_TEMPERATURE_RATE * shortfall).exp()).clamp_(1e-5, 10)
         return rollout, returns
 
+    @property
+    def _critics(self) -> list[Critic]:
+        return [critic for critic in (self.critic, self.far_critic) if critic]
+
     def _copy_critic(self) -> Critic:
         return copy.deepcopy(self.critic, {id(self.inputs): self.inputs})
 
@@ -210,7 +214,7 @@ class GradientPlanner(Planner):
             self.ema_policy = None
             self.actor.network.widen(width)
             self.optimiser.start(self.actor.parameters())
-            for critic in filter(None, (self.critic, self.far_critic)):
+            for critic in self._critics:
                 critic.widen(width, obs, rng, normed=self.normed_critic is not False)
 
     def _prepare(self, model: Model, data: Dataset, rng: Rng) -> "RoundContext":
@@ -218,11 +222,9 @@ class GradientPlanner(Planner):
         self._grow(len(data), real.obs, rng)
         # One odd episode must not move the inputs' scales under a policy that took long to learn.
         self.inputs.fit(real.obs, freshness(data) if self.inputs.offset.any() else 1.0)
-        largest = real.reward.abs().max() / (1 - gamma)
         if data.edition(len(data)):  # V may have learned from a row that is now set aside
-            self.critic.forget_beyond(2 * largest)
-        elif largest > 0 and not self.problem.reward:  # a rule may pay more than was ever seen
-            self.critic.forget_beyond(_DIVERGED * largest)
+            for critic in self._critics:
+                critic.forget_beyond(2 * real.reward.abs().max() / (1 - gamma))
         if self.short_sighted and _can_fall(real):
             gamma = min(gamma, 1 - 1 / max(_FIRST_HORIZON, len(data) / _STEPS_PER_HORIZON))
         warming = gamma < self.problem.gamma
@@ -236,7 +238,10 @@ class GradientPlanner(Planner):
             real.obs, self.rollouts, rng, recency=self.start_recency, carried=self.carried
         )
         minibatches = effort(data, MINIBATCHES) if self.sharp_critic else MINIBATCHES
-        return RoundContext(model, real, starts, penalty, gamma, target_entropy, minibatches, rng)
+        rewards = torch.stack([*real.reward.aminmax(), real.reward.new_zeros(())])
+        return RoundContext(
+            model, real, rewards, starts, penalty, gamma, target_entropy, minibatches, rng
+        )
 
 
 @dataclass(frozen=True)
@@ -245,12 +250,24 @@ class RoundContext:
 
     model: Model
     real: Transitions
+    rewards: Tensor  # the least and the most so far, and 0 for an end
     starts: Starts
     penalty: "UncertaintyPenalty"
     gamma: float
     target_entropy: float
     minibatches: int  # of the critic
     rng: Rng
+
+
+@torch.no_grad()
+def _attainable(returns: Tensor, rollout: Rollout, rewards: Tensor, gamma: float) -> Tensor:
+    """`returns`, kept to what the rewards allow, or bootstrapping could carry a value far off.
+
+    A rule may pay more than any real step did, so `rewards` takes in those of the rollout.
+    """
+    least, most = torch.cat([rewards, rollout.reward.flatten().nan_to_num(0, 0, 0)]).aminmax()
+    rewards[:2] = torch.stack([least, most])
+    return returns.clamp(least / (1 - gamma), most / (1 - gamma))
 
 
 def _can_fall(real: Transitions) -> bool:

@@ -59,7 +59,8 @@ def test_a_simulator_counts_as_settable_only_if_that_replays_its_steps(make, set
     assert model.can_be_set(derive_rng(0)) == settable
 
 
-def test_a_simulator_is_ranked_by_its_steps_and_not_by_a_nominal_table():
+def test_a_simulator_is_ranked_by_its_steps_and_not_by_a_nominal_table(monkeypatch):
+    monkeypatch.setattr("mbrl_il.simulators.finite._SIMULATED_STEPS", 2000)
     with pytest.warns(UserWarning, match="Nominal.P is not used"):
         (row,) = mbrl_il.rank(Declared(), {"twin": Nominal}, steps=100)
     assert row.score == pytest.approx(0, abs=1e-4)

@@ -355,7 +355,7 @@ def test_useless_channels_move_neither_policy_nor_value_nor_model(drift):
 
 
 def test_a_price_drawn_afresh_is_kept():
-    agent = mbrl_il.train(Market, steps=400, out=False)
+    agent = mbrl_il.train(Market, steps=400, round_steps=100, out=False)
     assert list(agent.view.ignored) == [0, 2]
     assert agent.predict([0, 0.5, 0])[0] > 0.5 > -0.5 > agent.predict([0, -0.5, 0])[0]
 

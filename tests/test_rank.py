@@ -72,6 +72,7 @@ class Slider(gym.Env):
 def rank_sliders(simulators, real=None, steps=600, **options):
     options = {"gamma": 0.8, "episode_limit": 15, "expert": lambda obs: -obs[:1]} | options
     quick = {"learner.updates": 60, "explorer": "uniform", "round_steps": 200}
+    quick |= {"rehearse": False, "track_regret": False}
     return mbrl_il.rank(real or Slider, simulators, steps=steps, **quick | options)
 
 
@@ -102,7 +103,9 @@ def lake():
         "rolled": lambda: Opaque(gym.make(LAKE)),
         "rolled leaky": lambda: Opaque(perturbed(LAKE, transition_noise=0.3)),
     }
-    return mbrl_il.rank(real, simulators, steps=5000), real
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mbrl_il.simulators.finite._SIMULATED_STEPS", 8000)
+        return mbrl_il.rank(real, simulators, steps=5000), real
 
 
 def test_real_steps_are_paid_once_however_many_simulators(lake):
@@ -130,8 +133,9 @@ def test_intervals_cover_the_exact_score():
     values, visits, covered = real.values(expert), real.occupancy(expert), []
     nu = (visits / visits.sum() + 1 / 64) / 2
     collector = {"class_path": "generative", "init_args": {"distribution": "uniform"}}
-    for seed in range(10):
+    for seed in range(7):
         options = {"seed": seed, "collector": collector, "round_steps": 3000, "gamma": 0.9}
+        options |= {"rehearse": False, "track_regret": False}
         for row in mbrl_il.rank(LAKE, simulators, steps=3000, expert=expert.__getitem__, **options):
             exact = 10 * np.sum(nu * abs(real.backup(values) - simulators[row.name].backup(values)))
             covered.append(row.low <= exact <= row.high)

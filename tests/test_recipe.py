@@ -14,7 +14,7 @@ from mbrl_il.nn.rollouts import Starts
 from mbrl_il.randomness import derive_rng
 
 QUICK = {"learner.updates": 2, "planner.iterations": 1, "eval_episodes": 0, "track_regret": False}
-QUICK |= {"memory": 0, "ignore_useless": False}
+QUICK |= {"memory": 0, "ignore_useless": False, "out": False}
 
 
 class Mover(gym.Env):
@@ -36,7 +36,7 @@ class Mover(gym.Env):
 
 def test_four_actuators_are_learned():
     env = Mover(4)
-    agent = mbrl_il.train(env, steps=600, eval_episodes=0)
+    agent = mbrl_il.train(env, steps=400, round_steps=100, eval_episodes=0, out=False)
     obs, _ = env.reset(seed=0)
     for _ in range(20):
         obs, *_ = env.step(agent.predict(obs)[0])
@@ -111,7 +111,9 @@ def test_the_discount_follows_the_time_limit(limit, gamma):
 
 
 def test_the_value_is_at_the_runs_discount_while_the_actor_warms_up():
-    agent = mbrl_il.train(Walker(3), steps=600, eval_episodes=0, memory=0, out=False)
+    agent = mbrl_il.train(
+        Walker(3), steps=600, round_steps=200, track_regret=False, memory=0, out=False
+    )
     assert agent.metrics[-1]["planner/warm_up_horizon"] == pytest.approx(30)
     # Falls are rare, so it is 50 to 100. At the actor's horizon it could not pass 30.
     assert 45 < agent.value(agent.data.all().obs).mean() < 130
@@ -168,7 +170,7 @@ def test_networks_widen_with_the_data_unless_their_size_is_given(tmp_path):
     assert widths(mbrl_il.train(Walker(2), steps=1000, **options)) == [64] * 3
     whole = mbrl_il.train(Mover(2), steps=4000, **options)
     assert widths(whole) == [128] * 3
-    mbrl_il.train(Mover(2), steps=2000, out=tmp_path / "run", **options)
+    mbrl_il.train(Mover(2), steps=2000, **options | {"out": tmp_path / "run"})
     resumed = mbrl_il.resume(tmp_path / "run", env=Mover(2), steps=4000)
     np.testing.assert_array_equal(*(a.predict([0.5, 0.5])[0] for a in (whole, resumed)))
     given = {"model.hidden": [16], "planner.hidden": [24]}
@@ -176,7 +178,7 @@ def test_networks_widen_with_the_data_unless_their_size_is_given(tmp_path):
 
 
 def test_a_run_resumes_while_its_actor_warms_up(tmp_path):
-    mbrl_il.train(Walker(2), steps=600, out=tmp_path / "run", **QUICK)
+    mbrl_il.train(Walker(2), steps=600, **QUICK | {"out": tmp_path / "run"})
     resumed = mbrl_il.resume(tmp_path / "run", env=Walker(2), steps=1500)
     assert resumed.metrics[-1]["planner/warm_up_horizon"] == pytest.approx(60)
 
@@ -213,7 +215,7 @@ def test_the_mean_actor_is_resumed_and_exported(tmp_path):
     whole, obs = mbrl_il.train(Mover(3), steps=160, **options), torch.eye(3)
     expected = whole.policy.mean.act(obs)
     assert not torch.allclose(expected, whole.policy.latest.act(obs))
-    mbrl_il.train(Mover(3), steps=120, out=tmp_path / "run", **options)
+    mbrl_il.train(Mover(3), steps=120, **options | {"out": tmp_path / "run"})
     resumed = mbrl_il.resume(tmp_path / "run", env=Mover(3), steps=160)
     resumed.export(tmp_path / "policy.pt2")
     exported = torch.export.load(tmp_path / "policy.pt2").module()

@@ -289,6 +289,7 @@ def test_the_interval_of_the_real_return_covers_it():
     expected = truth.expected_return(np.full((16, 4), 0.25))
     for seed in range(30):
         options = {"steps": 300, "round_steps": 300, "explore_share": 0.0, "planner": Idle}
+        options["rehearse"] = False
         (row,) = tracked(penalised, gamma=0.9, seed=seed, **options)
         covered.append(
             row["estimate/real_return_low"] <= expected <= row["estimate/real_return_high"]

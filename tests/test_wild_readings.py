@@ -311,7 +311,7 @@ def test_the_heater_learns_through_wild_readings_and_keeps_them():
 
 def test_a_run_recovers_from_a_burst_that_at_first_looked_usual():
     env = Faulty(Heater(), {step: (None, step * 1e12) for step in range(20, 27)})
-    agent = mbrl_il.train(env, steps=500, out=False)
+    agent = mbrl_il.train(env, steps=500, round_steps=100, out=False)
     assert agent.metrics[0]["planner/value"] > 1e9
     assert list(agent.set_aside) == list(range(20, 27))
     assert score(agent, Heater(), 10) > -125
@@ -319,8 +319,9 @@ def test_a_run_recovers_from_a_burst_that_at_first_looked_usual():
 
 def test_a_run_with_wild_readings_resumes_bit_for_bit(tmp_path):
     def train(steps, out):
+        quick = {"learner.updates": 3, "planner.iterations": 2}
         env = Faulty(Heater(), {20: (0, 3e38), 70: (None, -9999.0)})
-        return mbrl_il.train(env, steps=steps, eval_episodes=0, out=tmp_path / out)
+        return mbrl_il.train(env, steps=steps, eval_episodes=0, out=tmp_path / out, **quick)
 
     whole = train(150, "whole")
     train(100, "parts")

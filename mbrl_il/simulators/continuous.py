@@ -28,6 +28,7 @@ from mbrl_il.simulators.expert import replay, roll_out, start_rows
 from mbrl_il.simulators.model_env import Windowed
 from mbrl_il.simulators.ranking import Fault, by_region, largest
 from mbrl_il.simulators.uncertainty import Measured
+from mbrl_il.view import plain_rows
 
 _SCORED_ROWS = 1200
 _DRAWS = 9600  # from all the scored pairs together, in a random simulator
@@ -94,7 +95,7 @@ class ContinuousScorer:
         given = simulator if isinstance(simulator, Model) else EnvModel(simulator, plain)
         model, memory = Windowed(given, window) if window else given, 0
         if isinstance(given, EnvModel) and given.can_be_set(rng):
-            method, memory, seen = "paired", given.memory, _observed(rows, plain)
+            method, memory, seen = "paired", given.memory, plain_rows(plain, rows)
             history, known = self._history(memory)
             given.draws = _DRAWS // len(rows) if given.is_random(seen, rng) else 1
             outcomes = model.predict(rows.obs, rows.action, rng, history=history)  # type: ignore[call-arg]
@@ -270,12 +271,6 @@ class ContinuousScorer:
     def _features(self, obs: Tensor, action: Tensor) -> Tensor:
         actions = Normaliser(self.problem.actions).to(self.problem.device).fit_bounds()
         return torch.cat([self.inputs(obs), actions(action)], -1)
-
-
-def _observed(rows: Transitions, plain: Problem) -> Transitions:
-    """Rows of states, with only their observations."""
-    width = plain.observations.width
-    return replace(rows, obs=rows.obs[:, :width], next_obs=rows.next_obs[:, :width])
 
 
 def _numbers(tensor: Tensor) -> np.ndarray:

@@ -120,6 +120,22 @@ def test_noise_stays_in_the_space_and_around_the_policy():
     assert actions.std().item() == pytest.approx(2, abs=0.3)
 
 
+@pytest.mark.parametrize("side", [-1, 1])
+def test_curiosity_seeks_the_new_where_it_pays(side):
+    class Drifting(mbrl_il.Model):
+        def predict(self, obs, action, rng):
+            ones, reached = torch.ones_like(obs), obs + 0.1 * action
+            return mbrl_il.Outcomes(ones, reached[:, None], side * reached, ones)
+
+    problem, rng = Problem(spaces.Box(-9, 9), spaces.Box(-1, 1)), derive_rng(0)
+    obs, ones = torch.linspace(-0.1, 0.1, 50)[:, None], torch.ones(50)
+    data = Dataset(Transitions(obs, 0 * obs, side * obs[:, 0], obs, ones == 0, ones))
+    plan = Plan(UniformPolicy(problem.actions), ZeroValue())
+    for _ in range(10):
+        policy = Curious(problem, commit=24).policy(plan, Drifting(), data, rng)
+        assert side * sum(policy.act(torch.zeros(1, 1), rng) for _ in range(24)) > 5
+
+
 class Paying(mbrl_il.Model):
     def __init__(self, pays):
         self.pays = pays

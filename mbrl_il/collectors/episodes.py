@@ -22,6 +22,7 @@ from mbrl_il.spaces import Codec
 _MIN_SLACK, _RELATIVE_SLACK = 25, 0.05
 _REMEMBERED = 512  # real states that novelty is measured against
 _CURIOUS_ROWS = 400  # real steps after which curiosity fades
+_DROPPED = 0.9  # of the candidates; the most novel of all is mostly the most ruinous
 _BLIND = 0.05  # the share of the reward's variance that the state must decide, to guide a policy
 
 
@@ -107,9 +108,9 @@ class EpisodeCollector(MixedCollector):
 class Curious(Explorer):
     """Imagines many action sequences, and starts on the one that gets furthest from the data.
 
-    Once the reward shows which states are good, the useful ones lie near the policy's own. And
-    where episodes end, what is left to find is mostly more ways to fail. In both cases, more and
-    more rounds go to `Noisy` as the data grows.
+    Where the reward tells good states from bad, it chooses among the sequences that pay best, and
+    more and more rounds go to `Noisy` as the data grows. They do too once an episode has ended,
+    since what is left to find is then mostly more ways to fail.
 
     Args:
         candidates: Sequences imagined at each decision.
@@ -126,29 +127,39 @@ class Curious(Explorer):
     def policy(self, plan: Plan, model: Model, data: Dataset, rng: Rng) -> Policy:
         if not len(data):
             return UniformPolicy(self.problem.actions)
-        if (chance := _curiosity(model, data, rng)) < 1 and uniform((), rng) > chance:
+        guidance = _guidance(model, data, rng)
+        if (chance := _curiosity(data, guidance)) < 1 and uniform((), rng) > chance:
             return Noisy(self.problem).policy(plan, model, data, rng)
-        return CuriousPolicy(self, plan, model, data.pool(_REMEMBERED, rng).next_obs)
+        seen = data.pool(_REMEMBERED, rng).next_obs
+        return CuriousPolicy(self, plan, model, seen, _DROPPED * guidance)
 
 
-def _curiosity(model: Model, data: Dataset, rng: Rng) -> float:
-    """The chance that a round is curious. It fades, unless the reward gives nothing to climb."""
-    fading = _CURIOUS_ROWS / len(data)
-    if fading >= 1 or data.all().terminated.any():
-        return fading
+def _guidance(model: Model, data: Dataset, rng: Rng) -> float:
+    """How far the reward tells good states from bad ones, from 0 to 1.
+
+    One that is constant, or only the action's cost, stays the same in another state.
+    """
     rewards = data.latest().reward
     unpaid = float((rewards == rewards.min()).float().mean())
-    # A reward that is only the action's cost stays the same in another state.
     rows = data.sample(_REMEMBERED, rng)
     here = model.sample(rows.obs, rows.action, rng.clone_state()).reward
     elsewhere = model.sample(rows.obs.roll(1, 0), rows.action, rng).reward
     by_state = float((here - elsewhere).var() / (2 * here.var()).clamp(min=1e-30))
-    return max(fading, unpaid**4, 1 - by_state / _BLIND)
+    return min(1 - unpaid**4, by_state / _BLIND)
+
+
+def _curiosity(data: Dataset, guidance: float) -> float:
+    """The chance that a round is curious."""
+    fading = _CURIOUS_ROWS / len(data)
+    return fading if data.all().terminated.any() else max(fading, 1 - guidance)
 
 
 class CuriousPolicy(Policy):
-    def __init__(self, settings: Curious, plan: Plan, model: Model, seen: Tensor) -> None:
-        self.settings, self.plan, self.model = settings, plan, model
+    def __init__(
+        self, settings: Curious, plan: Plan, model: Model, seen: Tensor, dropped: float
+    ) -> None:
+        """`dropped` is the share of the candidates that are passed over for paying the least."""
+        self.settings, self.plan, self.model, self.dropped = settings, plan, model, dropped
         self.inputs = Normaliser(settings.problem.observations).to(seen.device)
         self.inputs.fit(seen)
         self.seen = self.inputs(seen)
@@ -174,7 +185,9 @@ class CuriousPolicy(Policy):
         rollout = open_loop(self.model, actions, obs.expand(n, -1), rng)
         features = self.inputs(rollout.obs[2::2])
         distance = torch.cdist(features.flatten(0, 1), self.seen).amin(-1).view(-1, n)
-        return actions[:, (distance * rollout.alive()[2::2]).sum(0).argmax()]
+        alive = rollout.alive()
+        paid, novelty = (rollout.reward * alive[:-1]).sum(0), (distance * alive[2::2]).sum(0)
+        return actions[:, novelty.where(paid >= paid.quantile(self.dropped), -1).argmax()]
 
 
 class Noisy(Explorer):

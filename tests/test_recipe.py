@@ -36,7 +36,7 @@ class Mover(gym.Env):
 
 def test_four_actuators_are_learned():
     env = Mover(4)
-    agent = mbrl_il.train(env, steps=400, round_steps=100, eval_episodes=0, out=False)
+    agent = mbrl_il.train(env, steps=500, eval_episodes=0, track_regret=False, out=False)
     obs, _ = env.reset(seed=0)
     for _ in range(20):
         obs, *_ = env.step(agent.predict(obs)[0])

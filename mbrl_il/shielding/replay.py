@@ -113,7 +113,11 @@ class Replay:
             reward = step.reward
             worst = torch.where(doubt < 1, self.worst, min(self.worst, 0))  # far out, it may trip
             extremes = reward, reward.minimum(worst), reward.clamp(min=self.best)
-            totals += alive * reward.lerp(torch.stack(extremes), doubt)
+            # A learned reward that rises past the best real one may have peaked there instead.
+            peaked = reward if self.problem.reward else reward.minimum(2 * self.best - reward)
+            totals += alive * torch.stack([reward, peaked, reward]).lerp(
+                torch.stack(extremes), doubt
+            )
             state, alive = step.next_obs, alive * step.continues
             if time % 10 == 9 and alive.max() < 1e-3:
                 break

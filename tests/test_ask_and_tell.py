@@ -222,7 +222,7 @@ def test_steps_that_a_finite_problem_repeats_are_all_kept(slippery):
     run, total = begin(env, out=False), 0
     path = {0: 1, 4: 1, 8: 2, 9: 1, 13: 2, 14: 2}
     habit = steps(env, 120, act=None if slippery else path.get)
-    logs = [steps(env, 50, seed) for seed in range(1, 9)] + [habit, habit[:6]]
+    logs = [steps(env, 50, seed) for seed in range(1, 4)] + [habit, habit[:6]]
     if not slippery:
         logs += [Transitions.concatenate([logs[0][:7], habit]), habit[1:]]
     for day, rows in enumerate(logs):

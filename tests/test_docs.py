@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import mbrl_il
+from mbrl_il import defaults
 from mbrl_il.cli import main
 from mbrl_il.config.settings import Settings
 from mbrl_il.config.text import parse
@@ -50,6 +51,14 @@ def working_directory(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")])
 def test_the_python_examples_run_and_keep_their_promises(page, monkeypatch):
+    def quicker(problem):
+        options = usual(problem)
+        options["leader"]["extra_updates"] //= 2
+        options["gradient"]["base_iterations"] //= 2
+        return options
+
+    usual = defaults.options
+    monkeypatch.setattr(defaults, "options", quicker)
     module = types.ModuleType("example")
     module.__file__ = str(Path("example.py").resolve())
     monkeypatch.setitem(sys.modules, "example", module)

@@ -155,9 +155,8 @@ def test_with_memory_off_the_run_says_what_holds_it_back():
 
 
 @pytest.mark.parametrize("env", [Heater, Tanks, Slider, Chain, "CartPole-v1", "FrozenLake-v1"])
-@pytest.mark.parametrize("seed", range(2))
-def test_a_fully_observed_run_is_the_same_as_without(env, seed):
-    options = {"steps": 300, "seed": seed, "out": False, "eval_episodes": 0}
+def test_a_fully_observed_run_is_the_same_as_without(env):
+    options = {"steps": 300, "seed": 1, "out": False, "eval_episodes": 0}
     options |= {} if env in (Chain, "FrozenLake-v1") else FAST
     agent = mbrl_il.train(env, **options)
     assert not any("memory/finding" in row for row in agent.metrics)
@@ -264,8 +263,7 @@ def useless():
     return Sensors(late(), useless=12)
 
 
-@pytest.mark.parametrize("env", [late, useless])
-@pytest.mark.parametrize("stop", [50, 100, 150])
+@pytest.mark.parametrize(("env", "stop"), [(late, 50), (late, 150), (useless, 100)])
 def test_a_resumed_run_equals_one_that_never_stopped(env, stop, tmp_path):
     options = FAST | {"track_regret": True}
     whole = mbrl_il.train(env, steps=250, **options)

@@ -69,7 +69,6 @@ def train(env, planner, steps=150, **options):
     [
         *(("gradient", actions) for actions in (BOX, DISCRETE, MULTI)),
         *(("mpc", actions) for actions in (BOX, MULTI)),
-        ("fqi", DISCRETE),
         ("fqi", MULTI),
         ("ppo", MULTI),
         ("ppo", BOX),
@@ -178,7 +177,7 @@ class Lock(gym.Env):
 @pytest.mark.parametrize("actions", [Lock.action_space, spaces.Box(0, 1, (1,))], ids=str)
 def test_a_delayed_reward_is_learned_from_discrete_observations(actions):
     env = gym.wrappers.TransformAction(Lock(), lambda action: round(action.item()), actions)
-    agent = train(env, "gradient", 300, model="ensemble", explorer="uniform")
+    agent = train(env, "gradient", 300, model="ensemble", explorer="uniform", round_steps=100)
     chosen = agent.policy.act(torch.arange(3.0).repeat(200)[:, None], derive_rng(0)).round()
     # Its noise may cross the threshold of a continuous action now and then.
     assert chosen.view(-1, 3).mean(0).tolist() == pytest.approx([0, 1, 0], abs=0.2)

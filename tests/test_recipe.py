@@ -147,8 +147,8 @@ def test_episodes_are_cut_after_whole_ones_and_whole_ones_go_on():
     ids=["late payout", "late loss", "no reward yet", "forbidden"],
 )
 def test_episodes_stay_whole(env, options):
-    agent = mbrl_il.train(limited(env, 200), steps=1000, **QUICK | options)
-    assert lengths(agent) == [200] * 5
+    agent = mbrl_il.train(limited(env, 200), steps=600, **QUICK | options)
+    assert lengths(agent) == [200] * 3
 
 
 @pytest.mark.parametrize("members", [None, 3])

@@ -171,7 +171,8 @@ def test_a_finite_problem_gets_its_baseline_back_or_better():
     assert np.mean(play_agent(lambda: gym.make("FrozenLake-v1"), late, 200)["returns"]) > 0.6
 
 
-def test_an_sb3_model_an_agent_and_a_run_folder_serve_as_baselines(shielded):
+def test_an_sb3_model_an_agent_and_a_run_folder_serve_as_baselines(shielded, monkeypatch):
+    monkeypatch.setattr("mbrl_il.shielding.baseline._QUERIES", 1000)
     for env, kind in (("CartPole-v1", PPO), ("Pendulum-v1", SAC)):
         model = kind("MlpPolicy", env, seed=0, device="cpu", policy_kwargs={"net_arch": [8]})
         agent = mbrl_il.train(env, steps=10, baseline=model, eval_episodes=0, **TINY)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from experiments.benchmark.race import TASKS
 
@@ -78,6 +79,9 @@ def plot(results: Results, path: Path) -> None:
         for axis, (panel, label) in enumerate(zip(column, ("real steps", "seconds"), strict=True)):
             panel.axhline(TASKS[task].mark, color="grey", linestyle=":")
             panel.set(xscale="log", xlabel=label)
+            panel.xaxis.set_major_locator(LogLocator(subs=(1, 3) if axis else (1,)))
+            panel.xaxis.set_major_formatter("{x:,g}")
+            panel.tick_params(which="minor", labelbottom=False)
             panel.spines[["top", "right"]].set_visible(False)
             for method in (name for name in _COLOURS if name in methods):
                 curves = [np.array(run["curve"]) for run in methods[method]]

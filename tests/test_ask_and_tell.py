@@ -89,6 +89,7 @@ def actions_of(controller, obs, n):
 
 
 @pytest.mark.parametrize("options", [{}, {"memory": 2}])
+@pytest.mark.slow
 def test_a_system_is_learned_through_files_alone(options):
     env = Slider()
     quick = {"learner.updates": 20, "planner.iterations": 4}

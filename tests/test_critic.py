@@ -1,5 +1,6 @@
 import gymnasium as gym
 import numpy as np
+import pytest
 
 import mbrl_il
 
@@ -10,6 +11,7 @@ def ant_with_two_levers():
     return gym.wrappers.TransformAction(gym.make("Ant-v5"), lambda pull: mixing @ pull, levers)
 
 
+@pytest.mark.slow
 def test_values_among_many_columns_stay_near_what_the_rewards_allow():
     run = mbrl_il.Run(
         ant_with_two_levers, steps=300, round_steps=100, eval_episodes=0, track_regret=False

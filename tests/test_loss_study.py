@@ -61,6 +61,7 @@ def test_ten_seeds_give_the_second_and_ninth_as_the_interval():
     assert f"{Median.of([*range(1, 9), np.inf, np.inf]):.1f}" == "5.5 (2.0 to miss)"
 
 
+@pytest.mark.slow
 def test_the_loss_decides_the_corridor(tmp_path, capsys):
     main(["corridor-rank-8", "--seeds", "1", "--out", str(tmp_path)])
     printed = capsys.readouterr().out

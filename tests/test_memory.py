@@ -127,6 +127,7 @@ def test_memory_survives_load_and_export(puck, tmp_path):
         assert exported == pytest.approx(action, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_memory_is_found_in_a_log(puck, tmp_path):
     write_transitions(tmp_path / "log.csv", puck[1].data.all(), puck[1].problem)
     agent = mbrl_il.train(Puck, steps=0, logs=tmp_path / "log.csv")
@@ -318,6 +319,7 @@ def test_exact_regret_is_withheld_from_a_table_that_the_env_does_not_follow(tmp_
     assert "Exact regret cannot be given" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_simulators_with_hidden_state_are_ranked(puck, monkeypatch):
     monkeypatch.setattr("mbrl_il.simulators.continuous._ROLLOUT_STEPS", 1500)
     simulators = {"strong": partial(Puck, 0.1), "learned": puck[1]}
@@ -352,6 +354,7 @@ def test_useless_channels_move_neither_policy_nor_value_nor_model(drift):
     assert torch.allclose(*(step.next_obs for step in steps))
 
 
+@pytest.mark.slow
 def test_a_price_drawn_afresh_is_kept():
     agent = mbrl_il.train(Market, steps=400, round_steps=100, out=False)
     assert list(agent.view.ignored) == [0, 2]

@@ -108,6 +108,7 @@ def test_gradient_descent_stays_under_zinkevichs_bound(name, per_coordinate):
 @pytest.mark.parametrize("name", SEQUENCES)
 @pytest.mark.parametrize("choices", [2, 4])
 @pytest.mark.parametrize("average", [False, True])
+@pytest.mark.slow
 def test_exponentiated_gradient_stays_under_its_bound(name, choices, average):
     # G √(T ln K / 2), where the entries of a gradient differ by at most G = 2.
     model = FullTable(COIN) if choices == 4 else Mixture(COIN, models=[Always(0), Always(1)])

@@ -77,6 +77,7 @@ def train(env, planner, steps=150, **options):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_learns_with_no_step_beyond_the_budget(planner, actions):
     env, steps = Slider(actions), 150 if actions is BOX and planner != "ppo" else 250
     agent = train(env, planner, steps)
@@ -98,6 +99,7 @@ class MyPPO(PPO):
 
 
 @pytest.mark.parametrize("algorithm", ["a2c", "td3", DDPG, MyPPO])
+@pytest.mark.slow
 def test_any_sb3_algorithm_leaves_no_trace(algorithm, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     before = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state()  # noqa: NPY002
@@ -175,6 +177,7 @@ class Lock(gym.Env):
 
 
 @pytest.mark.parametrize("actions", [Lock.action_space, spaces.Box(0, 1, (1,))], ids=str)
+@pytest.mark.slow
 def test_a_delayed_reward_is_learned_from_discrete_observations(actions):
     env = gym.wrappers.TransformAction(Lock(), lambda action: round(action.item()), actions)
     agent = train(env, "gradient", 300, model="ensemble", explorer="uniform", round_steps=100)

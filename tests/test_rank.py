@@ -126,6 +126,7 @@ def test_identical_simulators_tie_however_they_are_reached(lake):
     assert ranking["leaky"].ties == ("rolled leaky",)
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_exact_score():
     real = FiniteMDP.from_env(LAKE, 0.9)
     expert = real.solve().policy
@@ -226,6 +227,7 @@ def test_a_simulator_that_breaks_is_ranked_last_and_the_rest_stand(sliders, tmp_
     assert "breaks failed. It returned NaN" in (tmp_path / "ranking.txt").read_text()
 
 
+@pytest.mark.slow
 def test_the_wrong_dimension_is_named_and_a_learned_model_is_a_candidate(sliders):
     logs = sliders.expert.data
     ranking = rank_sliders({"both": lambda: Slider(0.15, -0.4)}, steps=0, logs=logs)
@@ -234,6 +236,7 @@ def test_the_wrong_dimension_is_named_and_a_learned_model_is_a_candidate(sliders
     assert [(row.name, row.method) for row in ranking] == [("learned", "model"), ("weak", "paired")]
 
 
+@pytest.mark.slow
 def test_a_grid_recovers_the_gain_and_the_delay():
     real = perturbed(Slider, action_delay=2)
     ranking = rank_sliders(grid(Slider, parameters={"gain": [0.2, 0.3]}, action_delay=[1, 2]), real)
@@ -254,6 +257,7 @@ def test_in_a_noisy_system_the_true_simulator_beats_the_one_that_predicts_the_me
     assert ranking[0].low == 0
 
 
+@pytest.mark.slow
 def test_mujoco_is_compared_at_the_same_pairs_under_an_sb3_expert():
     name = "InvertedPendulum-v5"
     expert = PPO("MlpPolicy", gym.make(name), seed=0)

@@ -150,6 +150,7 @@ print(*agent.predict([[20], [55]])[0].ravel())
 """
 
 
+@pytest.mark.slow
 def test_the_heater_of_the_docs_survives_a_wild_reading_and_a_sigterm():
     root = Path(__file__).parents[1]
     heater = re.search("```python\n(.*?)\nagent =", (root / "docs/training.md").read_text(), re.S)

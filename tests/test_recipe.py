@@ -34,6 +34,7 @@ class Mover(gym.Env):
         return self.x, -float(np.square(self.x - 1).sum()), False, False, {}
 
 
+@pytest.mark.slow
 def test_four_actuators_are_learned():
     env = Mover(4)
     agent = mbrl_il.train(env, steps=500, eval_episodes=0, track_regret=False, out=False)

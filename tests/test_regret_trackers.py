@@ -217,6 +217,7 @@ def test_a_class_that_cannot_fit_has_model_error_and_no_regret():
         ("FrozenLake-v1", {"steps": 9000}, "none"),
     ],
 )
+@pytest.mark.slow
 def test_the_bottleneck_of_a_lake_is_named(name, options, expected, exact):
     if exact and expected != "exploration":
         options = options | {"collector": UNIFORM_PAIRS}
@@ -282,6 +283,7 @@ def test_the_return_gap_of_the_leak_is_found_from_samples(collector):
     assert row["estimate/value_gap"] == pytest.approx(0, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_interval_of_the_real_return_covers_it():
     truth, covered = FiniteMDP.from_env("FrozenLake-v1", 0.9), []
     penalised = gym.wrappers.TransformReward(gym.make("FrozenLake-v1"), lambda reward: reward - 1)

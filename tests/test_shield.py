@@ -109,12 +109,14 @@ def test_the_journal_and_the_report_tell_of_hand_overs(shielded):
     assert f"{total(shielded, 'limits/hand_overs')} steps were handed over" in page
 
 
+@pytest.mark.slow
 def test_a_function_serves_as_the_limit_and_is_not_needed_afterwards(tmp_path):
     agent = reckless(lambda s, a, after: after[:, 0] ** 2 - 45**2, out=tmp_path, steps=350)
     assert 42 < agent.data.all().next_obs.max() <= 45
     assert 0.95 * 44 + 0.5 + mbrl_il.load(tmp_path).predict([44.0])[0] / 400 <= 45
 
 
+@pytest.mark.slow
 def test_it_learns_to_beat_the_baseline_with_no_crossing_in_learning_or_evaluation():
     agent = mbrl_il.train(
         Reactor,
@@ -171,6 +173,7 @@ def test_a_finite_problem_gets_its_baseline_back_or_better():
     assert np.mean(play_agent(lambda: gym.make("FrozenLake-v1"), late, 200)["returns"]) > 0.6
 
 
+@pytest.mark.slow
 def test_an_sb3_model_an_agent_and_a_run_folder_serve_as_baselines(shielded, monkeypatch):
     monkeypatch.setattr("mbrl_il.shielding.baseline._QUERIES", 1000)
     for env, kind in (("CartPole-v1", PPO), ("Pendulum-v1", SAC)):
@@ -284,6 +287,7 @@ def test_channels_that_the_baseline_or_a_limit_reads_are_never_ignored():
     assert agent.view.ignored and min(agent.view.ignored) > 2
 
 
+@pytest.mark.slow
 def test_ask_gives_the_dithered_baseline_and_then_a_shielded_explorer(tmp_path):
     spaces = mbrl_il.SpacesOnly(Heater.observation_space, Heater.action_space)
     options = {"baseline": thermostat, "limits": {"obs_0": (None, 45)}, "planner": Reckless}

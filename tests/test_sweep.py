@@ -148,6 +148,7 @@ def test_each_env_is_closed_when_the_sweep_is_stopped(name, whole_group, tmp_pat
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray is tested in a network namespace")
 @pytest.mark.skipif(" " in sys.executable, reason="Ray starts no worker from such a path")
+@pytest.mark.slow
 def test_a_ray_cluster_from_a_node_and_from_a_laptop(tmp_path):
     tried = subprocess.run(["sh", "-c", f"{' '.join(ISOLATED)} ip link set lo up"], check=False)
     if tried.returncode:

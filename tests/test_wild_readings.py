@@ -309,6 +309,7 @@ def test_the_heater_learns_through_wild_readings_and_keeps_them():
     assert last.data.offsets == run.agent.data.offsets
 
 
+@pytest.mark.slow
 def test_a_run_recovers_from_a_burst_that_at_first_looked_usual():
     env = Faulty(Heater(), {step: (None, step * 1e12) for step in range(20, 27)})
     agent = mbrl_il.train(env, steps=500, round_steps=100, out=False)

@@ -127,7 +127,7 @@ def test_a_real_system_has_one_run_at_a_time_with_one_thread(where, tmp_path, mo
 @POSIX
 @pytest.mark.parametrize(
     ("name", "whole_group"),
-    [("SIGINT", True), ("SIGHUP", True), ("SIGKILL", False)],
+    [("SIGINT", True), ("SIGTERM", True), ("SIGHUP", True), ("SIGKILL", False)],
 )
 def test_each_env_is_closed_when_the_sweep_is_stopped(name, whole_group, tmp_path):
     log, out = tmp_path / "log", tmp_path / "runs"
@@ -142,7 +142,7 @@ def test_each_env_is_closed_when_the_sweep_is_stopped(name, whole_group, tmp_pat
     ) as sweep:
         wait_until(lambda: len(events(log, "hung")) == 2)
         (os.killpg if whole_group else os.kill)(sweep.pid, getattr(signal, name))
-    wait_until(lambda: len(events(log, "closed")) == 2, 0 if name == "SIGINT" else 30)
+    wait_until(lambda: len(events(log, "closed")) == 2, 0 if name in ("SIGINT", "SIGTERM") else 30)
     assert len(events(log, "step")) == 16
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mbrl_il import Problem
-from mbrl_il.models.ensemble import Limits, end_reward
+from mbrl_il.models.endings import Limits, end_reward
 from mbrl_il.randomness import derive_rng, normal, uniform
 from tests.test_ensemble import PLANE, PUSH, draws, fitted
 

@@ -52,8 +52,9 @@ class Dependence:
     """Regressions on a sample of plain `rows`, which are in the order in which they were taken.
 
     The targets are the change of each feature of the observation, the reward and termination.
-    Last come the flags of the action mask, if any, which no model predicts. With `clocked`, the
-    step's number in its episode is part of the present.
+    Last come those that no model predicts: the reward's rank, in which a rare crash or payout does
+    not drown the everyday differences, and the flags of any action mask. With `clocked`, the step's
+    number in its episode is part of the present.
 
     Attributes:
         columns: The column of the observation behind each target, or `OUTCOME`.
@@ -68,8 +69,9 @@ class Dependence:
         self._raw = self._targets(sampled.obs, sampled.next_obs, sampled.reward, sampled.terminated)
         masks = sampled.action_mask
         flags = self._raw[:0] if masks is None else masks.T[:_MOST_FLAGS].numpy(force=True)
-        self.predicted, self.columns = len(self.columns), self.columns + [OUTCOME] * len(flags)
-        self._standard = standardised(np.r_[self._raw, flags]).astype("f")
+        others = np.vstack([np.sort(self._raw[-2]).searchsorted(self._raw[-2]), flags])
+        self.predicted, self.columns = len(self.columns), self.columns + [OUTCOME] * len(others)
+        self._standard = standardised(np.r_[self._raw, others]).astype("f")
         self._widths = problem.observations.feature_width, problem.actions.feature_width
         self._names = [
             np.array([Variable(bool(acts), column, 0) for column in codec.feature_columns])

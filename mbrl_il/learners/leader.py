@@ -173,6 +173,7 @@ class Oracle:
         if len(values) > 1:
             ends = index.new_tensor(data.offsets[1:])
             rows = rows.noted(round=torch.bucketize(index, ends, right=True))
+        model.validate(data.latest()[-_POOL:])
         model.calibrate(rows[: self.pooled])
         self.rows = loss.annotate(rows, self._value(rows)) if isinstance(loss, ModelLoss) else rows
 

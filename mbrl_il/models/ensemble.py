@@ -9,13 +9,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from mbrl_il.core import Outcomes, Step
 from mbrl_il.data import Transitions
 from mbrl_il.defaults import capacity
+from mbrl_il.models.endings import Limits, end_reward
+from mbrl_il.models.skill import Skill
 from mbrl_il.models.trainable import DensityModel, Forecast
+from mbrl_il.models.wrapping import Wrapping
 from mbrl_il.nn.networks import MLP, Normaliser, annealing, inverse, moments, resting
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, categorical, normal
@@ -27,9 +30,6 @@ _SPREAD_OFFSET = 1.0  # so that an untrained network predicts a wide spread
 _MARGIN, _LEAST_MARGIN = 0.5, 0.1
 # The spread of a column that rests and then spikes has gradients far larger than all others.
 _RESTING_SPREAD_WEIGHT = 0.01
-_CHANCE = 0.02  # that terminations at random show any limit
-_SURVIVORS = 2000  # rows that the reward of an ending is measured against
-_RIDGE = 1e-3
 _LAYERS = 3
 
 
@@ -81,7 +81,8 @@ class Ensemble(DensityModel):
         self.weighs_spread = False  # whether any `spread_weight` is below 1
         self.learns_ends = False  # whether there are terminations that no limit explains
         self.end_reward = 0.0  # what a termination adds to the network's reward
-        self.limits = Limits(targets - 1)
+        self.limits, self.wrapping = Limits(targets - 1), Wrapping(targets - 1)
+        self.skill = Skill(targets - 1)
         for name in ("target_mean", "target_scale", "target_gain"):
             self.register_buffer(name, torch.zeros(targets))
         self.register_buffer("low", torch.full((targets,), -math.inf))
@@ -96,8 +97,17 @@ class Ensemble(DensityModel):
             self.network.widen(width)
         return grown
 
+    @torch.no_grad()
+    def validate(self, newest: Transitions) -> None:
+        if self.target_scale.any():  # or else nothing has been learned yet
+            forecast = self.forecast(newest.obs, newest.action)
+            predicted, errors = forecast.mean.mean(0), forecast.errors(newest).mean(0)
+            self.skill.record(predicted[:, :-1], (predicted - errors)[:, :-1], newest.weight)
+
     def calibrate(self, data: Transitions) -> None:
+        codec = self.problem.observations
         self.obs_inputs.fit(data.obs)
+        self.wrapping.fit(*map(self.continuous, (data.obs, data.next_obs, codec.low, codec.high)))
         self._calibrate_endings(data)
         targets = self.targets(data)
         mean, scale = moments(targets)
@@ -110,7 +120,9 @@ class Ensemble(DensityModel):
         self._calibrate_range(data, targets[:, -1])
 
     def end_training(self) -> None:
-        """A policy's gradient should follow the predicted mean, and not steer the noise."""
+        """A policy's gradient should follow the predicted mean, and not steer the noise. Nor should
+        it follow a mean that has only been fitted to noise.
+        """
         self.trains_spread = False
 
     def forecast(self, obs: Tensor, action: Tensor) -> "EnsembleForecast":
@@ -143,7 +155,7 @@ class Ensemble(DensityModel):
         change = self.continuous(batch.next_obs - batch.obs)
         if self.problem.window:  # what an action does to a position is small beside its speed
             change = change - self.problem.window.trend(batch.obs)
-        return torch.column_stack([change, reward])
+        return torch.column_stack([self.wrapping.shortest(change), reward])
 
     def log_std(self, spread: Tensor) -> Tensor:
         share = torch.sigmoid(spread + self.spread_offset)
@@ -210,13 +222,16 @@ class EnsembleForecast(Forecast):
     def draw(self, rng: Rng) -> tuple[Tensor, Tensor, Tensor]:
         """Each member's next observation, reward and probability of going on."""
         model, codec = self.model, self.model.problem.plain.observations
-        spread = self.spread if model.trains_spread else self.spread.detach()
-        drawn = torch.addcmul(self.mean, model.log_std(spread).exp(), normal(self.mean.shape, rng))
+        mean, spread = self.mean, self.spread
+        if not model.trains_spread:
+            mean, spread = model.skill.trusted(mean), spread.detach()
+        drawn = torch.addcmul(mean, model.log_std(spread).exp(), normal(mean.shape, rng))
         start = model.continuous(self.obs)
         if model.problem.window:
             start = start + model.problem.window.trend(self.obs)
         start = functional.pad(start, (0, 1)) + model.target_mean
-        drawn = torch.addcmul(start, drawn, model.target_scale).clamp(model.low, model.high)
+        drawn = model.wrapping.wrapped(torch.addcmul(start, drawn, model.target_scale))
+        drawn = drawn.clamp(model.low, model.high)
         next_obs, reward = drawn.split_with_sizes([drawn.shape[-1] - 1, 1], -1)
         continues = self._continues(next_obs)
         reward = reward.squeeze(-1)
@@ -288,72 +303,3 @@ class EnsembleForecast(Forecast):
         values = (next_obs[..., : codec.width] - codec.low)[..., codec.categorical]
         columns = zip(self.class_logits, values.long().split(1, -1), strict=True)
         return torch.cat([each.log_softmax(-1).gather(-1, at) for each, at in columns], -1).sum(-1)
-
-
-class Limits(nn.Module):
-    """Edges in single columns that no step has crossed and survived, such as a largest tilt.
-
-    A network needs many terminations to place such an edge, and knows it only near them.
-    """
-
-    edges: Tensor  # [2, columns]: the lower limits, then the upper; infinite where there is none
-    slopes: Tensor  # 1 / the width over which each edge is blurred; negative at an upper limit
-
-    def __init__(self, columns: int) -> None:
-        super().__init__()
-        self.register_buffer("edges", torch.empty(2, columns))
-        self.register_buffer("slopes", torch.empty(2, columns))
-        self._clear()
-
-    def fit(self, reached: Tensor, ended: Tensor) -> None:
-        """From the continuous columns of next states. A fall is extreme in many columns, so each
-        limit must explain more of the remaining terminations than any other, and than chance.
-        """
-        self._clear()
-        if ended.all() or not ended.any() or not reached.shape[1]:
-            return
-        low, high = reached[~ended].aminmax(dim=0)
-        overshoot = torch.cat([low - reached[ended], reached[ended] - high], -1)
-        span, survived = (high - low).repeat(2), torch.cat([low, high])
-        # A column that jumps at the end is its effect, and a Gaussian step would not follow it.
-        beyond = (overshoot > 0) & (overshoot.relu().sum(0) < span * (overshoot > 0).sum(0))
-        needed = math.log(_CHANCE / len(span)) / math.log(ended.sum() / len(ended))
-        unexplained = beyond
-        while (counts := unexplained.sum(0)).max() >= needed:
-            side = int(counts.argmax())
-            unexplained = unexplained[~unexplained[:, side]]
-            past, inward = overshoot[beyond[:, side], side], 1 if side < len(low) else -1
-            self.edges.view(-1)[side] = survived[side] - inward * past.min() / 2
-            self.slopes.view(-1)[side] = inward / (past.mean() / 4).minimum(span[side] / 40)
-            self.found = True
-
-    def within(self, reached: Tensor) -> Tensor:
-        """Near 1 inside every limit and near 0 past any, with a gradient at the edges."""
-        # A sum of logarithms, since the gradient of `prod` reads back to the host.
-        return functional.logsigmoid(self._margins(reached)).sum(-1).exp()
-
-    def crossed(self, reached: Tensor) -> Tensor:
-        return (self._margins(reached) < 0).any(-1)
-
-    def _margins(self, reached: Tensor) -> Tensor:
-        return ((reached.unsqueeze(-2) - self.edges) * self.slopes).flatten(-2)
-
-    def _clear(self) -> None:
-        self.found = False
-        self.slopes[0], self.slopes[1] = 1, -1
-        self.edges.copy_(-math.inf * self.slopes)
-
-
-def end_reward(features: Tensor, reward: Tensor, ended: Tensor) -> float:
-    """What ending adds to the reward, by least squares beside the `features` of each step.
-
-    A crash's penalty is a spike that a network would smear over the steps around it.
-    """
-    if ended.all() or not ended.any():
-        return 0.0
-    ends, others = ended.nonzero()[:, 0], (~ended).nonzero()[:, 0]
-    rows = torch.cat([each[:: 1 + len(each) // _SURVIVORS] for each in (ends, others)])
-    design = torch.column_stack([features[rows], torch.ones_like(rows), ended[rows]]).double()
-    ridge = functional.pad(design.new_full(features.shape[1:], _RIDGE * len(rows)), (0, 2))
-    weights = torch.linalg.solve(design.T @ design + ridge.diag(), design.T @ reward[rows].double())
-    return weights[-1].float().item()

@@ -26,6 +26,9 @@ class TrainableModel(Model, nn.Module):
         super().__init__()
         self.problem = problem
 
+    def validate(self, newest: Transitions) -> None:
+        """Take note of the latest round's rows, before any training on them."""
+
     def calibrate(self, data: Transitions) -> None:
         """Take note of the data's scale and range, before each round of training."""
 

@@ -232,7 +232,7 @@ class GradientPlanner(Planner):
         penalty = UncertaintyPenalty(model, real, self.critic.value, gamma, self.range_penalty)
         # Where episodes can end, noisy actions teach the policy to recover. Elsewhere they only
         # lower its return.
-        decay = 0.0 if penalty.can_end else self.entropy_decay * len(data)
+        decay = 0.0 if _can_fail(real) else self.entropy_decay * len(data)
         target_entropy = self.target_entropy - decay / (1 + decay / _MOST_ENTROPY_DECAY)
         starts = Starts(
             real.obs, self.rollouts, rng, recency=self.start_recency, carried=self.carried
@@ -270,13 +270,18 @@ def _attainable(returns: Tensor, rollout: Rollout, rewards: Tensor, gamma: float
     return returns.clamp(least / (1 - gamma), most / (1 - gamma))
 
 
+def _can_fail(real: Transitions) -> bool:
+    """Whether episodes terminate at different steps, and so not by a clock."""
+    return len(real.step[real.terminated].unique()) > 1
+
+
 def _can_fall(real: Transitions) -> bool:
     """Whether episodes end by failure, while some ways of going on pay more than others.
 
     A far-sighted actor that is still clumsy then settles for standing still, or for ending at once.
     """
     falls, lived = real[real.terminated], real.reward[~real.terminated]
-    if len(falls.step.unique()) < 2 or len(lived.unique()) < 2:  # or a clock ends each episode
+    if not _can_fail(real) or len(lived.unique()) < 2:
         return False
     costly = lived.median() > 0 or falls.reward.max() < lived.min()
     return bool(costly and falls.reward.max() <= lived.max())

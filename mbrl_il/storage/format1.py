@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from mbrl_il.models.ensemble import Limits
+from mbrl_il.models.endings import Limits
+from mbrl_il.models.skill import Skill
+from mbrl_il.models.wrapping import Wrapping
 from mbrl_il.nn.networks import exact
 from mbrl_il.storage.capture import MODULE_TABLES
 from mbrl_il.storage.restore import Restore
@@ -90,13 +92,15 @@ class Format1(Restore):
                 temperature = exact(parts.get("temperature", 0.01), self.device)
                 return {"temperature": temperature, "ema": parts.pop("steady", None)}
             case "ensemble":
-                weight = parts.get("spread_weight")
+                weight, columns = parts.get("spread_weight"), len(parts["low"]) - 1
                 return {
                     "spread_weight": torch.ones_like(parts["low"]) if weight is None else weight,
                     "weighs_spread": weight is not None,
                     "trains_spread": parts["network"].weight0.requires_grad,
                     "learns_ends": bool(parts["end_weight"]),
-                    "limits": self._limits(parts.get("limits"), len(parts["low"]) - 1),
+                    "limits": self._limits(parts.get("limits"), columns),
+                    "skill": Skill(columns).to(self.device),
+                    "wrapping": Wrapping(columns).to(self.device),
                 }
         return {}
 

@@ -104,3 +104,23 @@ class Market(gym.Env):
     def _draw(self) -> np.ndarray:
         self.shown = self.np_random.uniform(-1, 1, 3).astype(np.float32)
         return self.shown
+
+
+class Follower(gym.Env):
+    """It should follow a set-point that wanders at every step. Now and then it trips, at a cost
+    far above any step's.
+    """
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,))
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        self.state = self.np_random.uniform(-1, 1, 2)
+        return self.state.astype(np.float32), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        self.state = 0.98 * self.state + [0.2 * action[0], self.np_random.normal(0, 0.1)]
+        trips = bool(self.np_random.random() < 0.02)
+        reward = -200.0 if trips else -float(np.ptp(self.state))
+        return self.state.astype(np.float32), reward, trips, False, {}

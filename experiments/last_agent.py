@@ -20,7 +20,7 @@ import numpy as np
 
 import mbrl_il
 from envs.control_suite import control_suite
-from experiments.benchmark.race import mean_return
+from experiments.benchmark.race import FIRST_RESET_SEED, TASKS, mean_return
 from experiments.stored import stored
 
 # fmt: off
@@ -30,25 +30,33 @@ CONTROL_SUITE = (
 )
 STEPS = dict.fromkeys(CONTROL_SUITE, 25_000) | {
     "HalfCheetah-v5": 10_000, "Hopper-v5": 10_000, "Walker2d-v5": 17_500, "Ant-v5": 20_000,
-    "Reacher-v5": 5000, "Pusher-v5": 10_000,
+    "Reacher-v5": 5000, "Pusher-v5": 10_000, "inventory": 3000, "motor": 5000,
 }
 # fmt: on
-_EPISODES, _LOOKS = 10, 5
-_FIRST_RESET_SEED = 10_000
+_LOOKS = 5
 
 
-def last_agent(task: str, seed: int, whole: bool) -> dict[str, Any]:
-    make: Callable[[], gym.Env] = partial(
-        control_suite if task in CONTROL_SUITE else gym.make, task
-    )
-    envs, steps = [make() for _ in range(_EPISODES)], STEPS[task]
-    score = partial(
-        mean_return, envs, seeds=range(_FIRST_RESET_SEED, _FIRST_RESET_SEED + _EPISODES)
-    )
+def maker(task: str) -> Callable[[], gym.Env]:
+    if task in TASKS and (own := TASKS[task].make):
+        return own
+    return partial(control_suite if task in CONTROL_SUITE else gym.make, task)
+
+
+def last_agent(task: str, seed: int, whole: bool, device: str) -> dict[str, Any]:
+    options = {"device": device, "collector.short_episodes": not whole}
+    run = watched(maker(task), STEPS[task], seed, options)
+    return {"task": task, "whole": whole, "device": device} | run
+
+
+def watched(
+    make: Callable[[], gym.Env], steps: int, seed: int, options: dict, episodes: int = 10
+) -> dict[str, Any]:
+    """One run, with the mean return of its policy after each fifth of the steps."""
+    envs = [make() for _ in range(episodes)]
+    score = partial(mean_return, envs, seeds=range(FIRST_RESET_SEED, FIRST_RESET_SEED + episodes))
     space = envs[0].action_space
     space.seed(seed)
     random = score(lambda *_: (np.array([space.sample() for _ in envs]), 0))
-    options = {"collector.short_episodes": False} if whole else {}
     curve: list[tuple[int, float]] = []
     idle = time.process_time()
     run = mbrl_il.Run(make, steps=steps, seed=seed, eval_episodes=0, out=False, **options)
@@ -58,8 +66,6 @@ def last_agent(task: str, seed: int, whole: bool) -> dict[str, Any]:
             curve.append((row["real_steps"], score(run.agent.predict)))
             idle = time.process_time() - seconds
     return {
-        "task": task,
-        "whole": whole,
         "random": random,
         "curve": curve,
         "resets": row["resets"],
@@ -98,16 +104,18 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--whole", action="store_true", help="never cut an episode")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("results/last_agent"))
     args = parser.parse_args(arguments)
     seeds = range(args.first_seed, args.first_seed + args.seeds)
-    jobs = [(args.out, last_agent, task, seed, args.whole) for seed in seeds for task in args.only]
+    setting = args.whole, args.device
+    jobs = [(args.out, last_agent, task, seed, *setting) for seed in seeds for task in args.only]
     # A fresh process a run, so that its peak memory is its own.
     with multiprocessing.get_context("spawn").Pool(args.workers, maxtasksperchild=1) as pool:
         pool.starmap(stored, jobs, 1)
     runs = [json.loads(path.read_text()) for path in sorted(args.out.glob("last_agent-*.json"))]
-    print(table([run for run in runs if run["whole"] == args.whole]))
+    print(table([run for run in runs if (run["whole"], run["device"]) == setting]))
 
 
 if __name__ == "__main__":

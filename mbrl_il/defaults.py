@@ -1,4 +1,4 @@
-"""The one home of defaults: which components a problem gets, and with which options.
+"""Which components a problem gets, and with which options.
 
 A constructor's signature lists a component's settings. Those that suit any problem have their
 default there, and `supplied` fills in the others from `options`, so that a user's subclass gets
@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any
+
+from mbrl_il.recipe import DISCRETE_ACTIONS, OPTIONS, RECIPE
 
 if TYPE_CHECKING:  # `--help` lists the names, and must not wait for torch
     from mbrl_il.problem import Problem
@@ -55,57 +57,30 @@ NAMES: dict[str, dict[str, str]] = {
 }
 SB3_NAMES = ("ppo", "dqn", "sac", "a2c", "td3")  # planners too
 PART_NAMES = {"model": "ensemble", "loss": "advantage"}  # when only their options are given
-NARROWEST = 64  # units of a hidden layer
-
-
 # fmt: off
-_RECIPE: dict[str, dict[str, Any]] = {
-    "leader": {
-        "rate": 0.01, "decay": 0.05, "recency": 2 / 3,
-        "extra_updates": 100, "rows_per_extra_update": 0, "least_updates": 1, "most_updates": 1200,
-    },
-    "gradient": {
-        "base_iterations": 30, "growth": 0.5, "horizon": 12, "rollouts": 64, "rate": 0.015,
-        "start_recency": 1.0, "carried": 0.5, "range_penalty": True,
-        "sharp_critic": False, "target_entropy": -0.7,
-        "entropy_decay": 3e-4, "ema": 0.25,
-    },
-    # Each applies where the SB3 algorithm has a parameter of that name.
-    "sb3": {
-        "on_policy_options": {"batch_size": 1024, "n_epochs": 4, "learning_rate": 5e-3},
-        "off_policy_options": {
-            "batch_size": 256, "learning_rate": 5e-3, "learning_starts": 0, "train_freq": 1,
-            "gradient_steps": 4, "ent_coef": "auto_0.01", "target_update_interval": 1, "tau": 0.05,
-            "exploration_initial_eps": 0.1, "exploration_final_eps": 0.1,
-        },
-    },
-}
-# A choice among a few actions needs a less precise model than a continuous one, but a value that
-# shows where the best choice changes.
-_DISCRETE_ACTIONS: dict[str, dict[str, Any]] = {
-    "leader": {
-        "extra_updates": 25, "rows_per_extra_update": 25, "least_updates": 50,
-        "recency": 0.0, "decay": 0.01,
-    },
-    "gradient": {
-        "base_iterations": 8, "growth": 1.0, "horizon": 8, "rollouts": 128, "rate": 0.007,
-        "carried": 0.8, "sharp_critic": True, "target_entropy": -0.5, "entropy_decay": 0.0,
-        "normed_critic": False, "start_recency": 0.0,
+# Each applies where the SB3 algorithm has a parameter of that name.
+_SB3 = {
+    "on_policy_options": {"batch_size": 1024, "n_epochs": 4, "learning_rate": 5e-3},
+    "off_policy_options": {
+        "batch_size": 256, "learning_rate": 5e-3, "learning_starts": 0, "train_freq": 1,
+        "gradient_steps": 4, "ent_coef": "auto_0.01", "target_update_interval": 1, "tau": 0.05,
+        "exploration_initial_eps": 0.1, "exploration_final_eps": 0.1,
     },
 }
 _FITTED_Q = {"base_iterations": 30, "growth": 0.5, "horizon": 12, "rollouts": 64, "rate": 0.01}
 # fmt: on
+_TABLE_ADVANTAGE = 100.0
 
 
 def options(problem: "Problem") -> dict[str, dict[str, Any]]:
     """The options that depend on the problem, under the name that a component is `tuned_as`."""
     observations, actions = problem.observations, problem.actions
-    special = _DISCRETE_ACTIONS if actions.finite else {}
-    chosen = {name: usual | special.get(name, {}) for name, usual in _RECIPE.items()}
-    # A network's draws make the gradient of the model-advantage noisy.
-    chosen["advantage"] = {"weight": 100.0 if problem.suits_table() else 10.0}
+    special = DISCRETE_ACTIONS if actions.finite else {}
+    chosen = {name: usual | special.get(name, {}) for name, usual in OPTIONS.items()}
+    if problem.suits_table():
+        chosen["advantage"] = {"weight": _TABLE_ADVANTAGE}
     hidden = [capacity(observations.feature_width)] * 2
-    chosen["sb3"] |= {"hidden": hidden, "normed_critic": hidden[0] > NARROWEST}
+    chosen["sb3"] = _SB3 | {"hidden": hidden, "normed_critic": hidden[0] > RECIPE.narrowest}
     return chosen | {"fqi": chosen["gradient"] | _FITTED_Q, "mpc": {"guide": chosen["gradient"]}}
 
 
@@ -115,8 +90,8 @@ def capacity(features: int, rows: int = 0) -> int:
     Narrow layers are quick, and few rows can fit no more. Widths are multiples of 32, which suit
     a processor's vectors.
     """
-    wanted = max(9 * features, 2.5 * math.sqrt(rows))
-    return min(max(32 * int(wanted / 32), NARROWEST), 2 * NARROWEST)
+    wanted = max(RECIPE.units_per_feature * features, RECIPE.units_per_root_row * math.sqrt(rows))
+    return min(max(32 * int(wanted / 32), RECIPE.narrowest), 2 * RECIPE.narrowest)
 
 
 def discount(episode_limit: int | None) -> float:
@@ -157,7 +132,7 @@ def round_schedule(table: bool) -> Callable[[int], int]:
     """Rounds grow with the data, because the model changes less with each new step."""
     if table:
         return lambda steps: 50 * max(1, steps // 5000)
-    return lambda steps: min(max(50, min(50 * (steps // 400), 250), 50 * (steps // 5000)), 1000)
+    return lambda steps: 50 * min(max(1, min(steps // RECIPE.few_rows, 5), steps // 5000), 20)
 
 
 def log_rounds(rows: int, one_shot: bool) -> int:

@@ -23,10 +23,10 @@ from mbrl_il.models.trainable import DensityModel, TrainableModel
 from mbrl_il.nn.networks import inverse, moments
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng
+from mbrl_il.recipe import RECIPE
 
 _LEAST_PROBABILITY = 1e-12
 _CHUNK = 16_384  # rows whose gradients are found at once, which bounds the memory
-_UNCLIPPED = 0.9  # the share of rows whose value gradient is kept whole
 
 
 class ModelLoss(ABC):
@@ -206,7 +206,7 @@ class FirstOrderAdvantage(ModelLoss):
         ahead, gradient = map(torch.cat, zip(*parts, strict=True))
         gradient = gradient * (scale > 0)
         size = (gradient * scale).norm(dim=-1, keepdim=True)
-        clipped = size.minimum(size.quantile(_UNCLIPPED, interpolation="higher"))
+        clipped = size.minimum(size.quantile(RECIPE.unclipped, interpolation="higher"))
         # Where terminations decide most of the value, its gradients are mostly noise: shrink them.
         stake = (clipped.square().mean() + (ahead * rows.terminated).square().mean()).sqrt()
         return (gradient * clipped * inverse(size) * inverse(stake)).float()

@@ -46,7 +46,7 @@ def test_graphs_compute_what_single_steps_do(env, replays, monkeypatch):
 
     replayed, count = learned(), len(replays)
     for module in ("learners.leader", "planners.gradient"):
-        monkeypatch.setattr(f"mbrl_il.{module}.suits_graphs", lambda problem: False)
+        monkeypatch.setattr(f"mbrl_il.{module}.suits_graphs", lambda *_: False)
     torch.testing.assert_close(replayed, learned(), rtol=1e-3, atol=1e-3)
     assert len(replays) == count > 0
 

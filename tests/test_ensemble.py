@@ -160,3 +160,35 @@ def test_a_loss_trains_the_spread_of_a_draw_and_a_planner_does_not_steer_it(meth
 
     assert depends_on_the_noise(learner.network) and not depends_on_the_noise(learner.model())
     assert depends_on_the_noise(learner.network.requires_grad_(False))
+
+
+@pytest.mark.parametrize(("turn", "bound"), [(2 * np.pi, np.inf), (360, np.inf), (2, 1)])
+def test_an_angle_goes_on_round_its_edge(turn, bound):
+    rng, problem = derive_rng(0), Problem(spaces.Box(-bound, bound, (1,)), PUSH)
+    obs, action = turn * (uniform((500, 1), rng) - 0.5), 2 * uniform((500, 1), rng) - 1
+    next_obs = (obs + turn * (action / 20 + 0.5)) % turn - turn / 2
+    model = fitted(problem, obs, action, action[:, 0], next_obs, updates=100)
+    for start, push, end in ((0.48, 0.8, -0.48), (-0.49, -0.6, 0.48), (0.45, 0.4, 0.47)):
+        drawn = draws(model, [start * turn], [push]).next_obs / turn
+        assert drawn.mean().item() == pytest.approx(end, abs=0.005) and drawn.std() < 0.005
+
+
+def test_a_switch_does_not_go_round():
+    rng, problem = derive_rng(0), Problem(spaces.Box(0, 1, (1,)), PUSH)
+    obs, action = uniform((500, 1), rng).round(), 2 * uniform((500, 1), rng) - 1
+    model = fitted(problem, obs, action, action[:, 0], 1.0 * (action > 0), updates=100)
+    assert draws(model, [0.0], [0.8]).next_obs.mean() > 0.9
+
+
+def test_a_policy_cannot_steer_a_column_whose_changes_are_noise():
+    rng, data, ones = derive_rng(0), Dataset(), torch.ones(50)
+    with borrowed_globals(rng):
+        learner = FollowTheLeader(Problem(PLANE, PUSH), updates=100)
+    for _ in range(6):
+        obs, action = normal((50, 2), rng), 2 * uniform((50, 1), rng) - 1
+        change = torch.column_stack([action, normal((50, 1), rng)])
+        data.append(Transitions(obs, action, ones, obs + change, ones == 0, ones))
+        learner.update(data, ZeroValue(), rng)
+    reached = learner.model().sample(obs, action.requires_grad_(), rng).next_obs.sum(0)
+    steered, noise = (torch.autograd.grad(x, action, retain_graph=True)[0] for x in reached)
+    assert steered.mean().item() == pytest.approx(1, abs=0.1) and noise.abs().max() < 0.05

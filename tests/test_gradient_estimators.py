@@ -24,7 +24,7 @@ class Push(Model):
 
 @pytest.fixture(autouse=True)
 def unclipped(monkeypatch):
-    monkeypatch.setattr("mbrl_il.nn.actor_critic._ROW_LIMIT", 1e9)
+    monkeypatch.setattr("mbrl_il.recipe.RECIPE.row_limit", 1e9)
 
 
 def gradient_in_the_logits(observations, actions, horizon, value):
@@ -78,7 +78,7 @@ def test_the_chance_of_a_discrete_state_reaches_a_continuous_action():
     rollout = imagine(
         Coin(), estimator.act, torch.zeros(8, 1), 1, estimator.rng, differentiable=True
     )
-    gain = rollout.returns(8 * rollout.obs[1:, :, 0], 0.5)[0].mean()
+    gain = rollout.returns(8 * rollout.obs[1:, :, 0], 0.5, 0.95)[0].mean()
     ((surrogate, _),) = estimator.objectives(gain, rollout, lambda obs: 4 * obs[..., 0])
     # J = 0.5·8·a and a = sigmoid(3b), whose slope at 0 is 3/4.
     assert torch.autograd.grad(surrogate, bias)[0][0].item() == pytest.approx(3)

@@ -15,7 +15,7 @@ from stable_baselines3.common.monitor import Monitor
 
 import mbrl_il
 from envs.rigs import Faulty, Heater, Tanks
-from envs.sensors import LoadedPlant, Market, Sensors, imperfect
+from envs.sensors import Follower, LoadedPlant, Market, Sensors, imperfect
 from mbrl_il.cli import main
 from mbrl_il.errors import InputError
 from mbrl_il.logs import write_transitions
@@ -424,3 +424,9 @@ def test_memory_is_refused_for_rows_that_are_out_of_order(puck):
         mbrl_il.Run(Puck, steps=0, logs=shuffled, memory=2)
     with pytest.raises(InputError, match="give it as the baseline"):
         mbrl_il.Run(Puck, explorer=puck[1])
+
+
+@pytest.mark.filterwarnings("ignore:Wild readings")
+def test_a_wandering_set_point_is_kept_although_trips_dwarf_its_part_in_the_reward():
+    options = FAST | {"round_steps": 400, "memory": 0, "explore_share": 1.0, "explorer": "uniform"}
+    assert not mbrl_il.train(Follower, steps=800, **options).view.ignored

@@ -1,5 +1,7 @@
 """The defaults that follow the data and the episode's length."""
 
+from dataclasses import asdict
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,11 +9,13 @@ import torch
 from gymnasium import spaces
 
 import mbrl_il
+from experiments.ablations import ABLATIONS
 from mbrl_il import GradientPlanner
 from mbrl_il.nn.actor_critic import EMAPolicy
 from mbrl_il.nn.networks import MLP
-from mbrl_il.nn.rollouts import Starts
+from mbrl_il.nn.rollouts import Starts, early_states
 from mbrl_il.randomness import derive_rng
+from mbrl_il.recipe import DISCRETE_ACTIONS, OPTIONS, RECIPE
 
 QUICK = {"learner.updates": 2, "planner.iterations": 1, "eval_episodes": 0, "track_regret": False}
 QUICK |= {"memory": 0, "ignore_useless": False, "out": False}
@@ -77,6 +81,31 @@ class Creeper(Mover):
         return self.x, 0.0, False, False, {}
 
 
+class Shaft(Mover):
+    """Its first coordinate turns by itself, once in 200 steps. Every reward shows early."""
+
+    def step(self, action):
+        self.x[0] += 0.01
+        return self.x.copy(), self.np_random.random(), False, False, {}
+
+    def reset(self, **options):
+        super().reset(**options)
+        self.x[0] = -1
+        return self.x.copy(), {}
+
+
+class Tiring(Mover):
+    """It fails once at the start of a run, and from then on after 150 steps."""
+
+    life = 5
+
+    def step(self, action):
+        self.life -= 1
+        fails = self.life == 0
+        self.life += 150 * fails
+        return self.x, self.np_random.random(), fails, False, {}
+
+
 def limited(env, steps):
     return gym.wrappers.TimeLimit(env, steps)
 
@@ -128,7 +157,8 @@ def test_a_given_discount_holds_for_the_actor_too():
 
 def test_episodes_are_cut_after_whole_ones_and_whole_ones_go_on():
     agent = mbrl_il.train(limited(paid_for_acting(3), 200), steps=2000, **QUICK)
-    assert lengths(agent)[:3] == [200, 200, 50] and 200 in lengths(agent)[3:]
+    first_cut = next(i for i, length in enumerate(lengths(agent)) if length < 200)
+    assert first_cut >= 2 and 50 in lengths(agent) and 200 in lengths(agent)[first_cut:]
     assert agent.metrics[-1]["resets"] == int((agent.data.all().step == 0).sum())
     returns = [
         row.get(f"train/{key}") for row in agent.metrics for key in ("return", "exploring_return")
@@ -150,6 +180,19 @@ def test_episodes_are_cut_after_whole_ones_and_whole_ones_go_on():
 def test_episodes_stay_whole(env, options):
     agent = mbrl_il.train(limited(env, 200), steps=600, **QUICK | options)
     assert lengths(agent) == [200] * 3
+
+
+@pytest.mark.parametrize("env", [Shaft(1), Tiring(1)], ids=["late states", "late failure"])
+def test_no_cut_hides_what_whole_episodes_usually_end_in(env):
+    rows = mbrl_il.train(limited(env, 200), steps=1200, **QUICK).data.all()
+    assert set((rows.step[rows.truncated | rows.terminated] + 1).tolist()) <= {5, 150, 200}
+
+
+def test_every_number_of_the_recipe_has_an_ablation():
+    names = {*asdict(RECIPE)}
+    for prefix, table in (("", OPTIONS), ("discrete.", DISCRETE_ACTIONS)):
+        names |= {f"{prefix}{part}.{name}" for part in table for name in table[part]}
+    assert names == {name for changes in ABLATIONS.values() for name in changes}
 
 
 @pytest.mark.parametrize("members", [None, 3])
@@ -227,3 +270,12 @@ def test_the_mean_actor_is_resumed_and_exported(tmp_path):
 def test_starts_can_favour_recent_states(recency, mean):
     starts = Starts(torch.linspace(0, 1, 1000)[:, None], 20_000, derive_rng(0), recency=recency)
     assert starts.obs.mean().item() == pytest.approx(mean, abs=0.01)
+
+
+def test_rollouts_start_more_often_early_in_an_episode():
+    step, ones = torch.arange(1000), torch.ones(1000)
+    obs = step[:, None].float()
+    starts = early_states(mbrl_il.Transitions(obs, obs, ones, obs, ones == 0, ones, step=step))
+    assert (starts < 150).float().mean() == pytest.approx(np.log(6) / np.log(1030 / 30), abs=0.01)
+    assert starts.max() > 990
+    assert torch.equal(early_states(mbrl_il.Transitions(obs, obs, ones, obs, ones == 0, ones)), obs)

@@ -1,12 +1,14 @@
 """An agent's file describes its networks, so retuning the code does not change a stored agent."""
 
 import sys
+from dataclasses import asdict
 
 import pytest
 import torch
 
 import mbrl_il
 import mbrl_il.planners.mpc
+from mbrl_il.recipe import RECIPE
 from mbrl_il.storage.saved_agent import pack_agent
 from tests.test_stored_runs import EXPECTED, STORED, observations
 
@@ -32,5 +34,7 @@ def test_no_constant_of_the_code_changes_a_stored_agent(name, tmp_path, monkeypa
         for constant, number in list(vars(module).items()):
             if constant.isupper() and type(number) in (int, float):
                 monkeypatch.setattr(module, constant, 2 * number)
+    for field, number in asdict(RECIPE).items():
+        monkeypatch.setattr(RECIPE, field, 2 * number)
     for path in (STORED / name, tmp_path / "agent.safetensors"):  # formats 1 and 2
         torch.testing.assert_close(outputs(mbrl_il.load(path), obs), expected, rtol=0, atol=0)

@@ -53,11 +53,17 @@ def test_a_stored_run_goes_on_as_it_would_have(name, tmp_path, monkeypatch):
         """A config of format 1 leaves these to the defaults, which have changed since."""
         options = usual(problem)
         options["leader"] |= {"recency": 0.0, "decay": 0.01}
-        options["gradient"] |= {"start_recency": 0.0, "entropy_decay": 0.0}
+        options["gradient"] |= {"start_recency": 0.0, "entropy_decay": 0.0, "critic_passes": 1}
+        if problem.actions.finite:
+            options["leader"] |= {"extra_updates": 40}
+        else:
+            options["gradient"] |= {"base_iterations": 30, "growth": 0.5, "rate": 0.015}
         return options
 
     usual = mbrl_il.defaults.options
     monkeypatch.setattr(mbrl_il.defaults, "options", as_released)
+    monkeypatch.setattr("mbrl_il.recipe.RECIPE.row_limit", 10)
+    monkeypatch.setattr("mbrl_il.recipe.RECIPE.early_steps", 1e12)
     folder, expected = shutil.copytree(STORED / name, tmp_path / name), EXPECTED[name]
     before = mbrl_il.load(folder)
     with mbrl_il.Run.resume(folder, trust=name.startswith("own")) as run:

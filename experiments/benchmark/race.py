@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from envs import rewired
 from envs.sensors import imperfect
 from experiments.benchmark import plants
 
@@ -42,6 +43,11 @@ SUITES = {
         "CartPole-v1": Task(475, 400, 1200, confirmed=True),
         "Acrobot-v1": Task(-100, 1000, 3000, confirmed=True),
         "InvertedPendulum-v5": Task(950, 500, 1500, confirmed=True),
+    },
+    "rewired": {
+        "spare-actuator": Task(-200, 400, 1200, confirmed=True, make=rewired.spare_actuator),
+        "constant-column": Task(-200, 400, 1200, confirmed=True, make=rewired.constant_column),
+        "encoder": Task(-200, 400, 1200, confirmed=True, make=rewired.encoder),
     },
     "sparse": {"MountainCar-v0": Task(-120, 10_000, 10_000)},
     "locomotion": {

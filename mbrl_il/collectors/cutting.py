@@ -10,13 +10,10 @@ import torch
 from torch import Tensor
 
 from mbrl_il.data import Dataset, Transitions
+from mbrl_il.recipe import RECIPE
 
-_SHORTEST = 50  # steps
-_STEPS_PER_STEP = 100  # real steps that add one to the shortest cut: a better policy gets further
-_LEAST_LATE, _LATE_SHARE = 300, 0.2  # steps that must lie past the cut, and their share of all
-_NEW = 0.3  # of the range; a reading that far beyond all those of earlier steps is new
 _WITNESSES = 5  # the latest whole episodes, which show how one usually goes
-_USUAL = 0.1  # the share of an episode that its usual range leaves out at each end
+_SAME_COURSE = 0.9  # a correlation; a system that falls over by chance does so at other times
 
 
 def cut_length(data: Dataset) -> int | None:
@@ -24,8 +21,9 @@ def cut_length(data: Dataset) -> int | None:
     rows = _finished(data.all()) if len(data) else None
     if not rows:
         return None
-    cut = max(_SHORTEST, len(data) // _STEPS_PER_STEP, 2 * _last_news(rows), 2 * _last_usual(rows))
-    shown = (rows.step >= cut).sum() >= max(_LEAST_LATE, _LATE_SHARE * len(data))
+    least = max(RECIPE.shortest_cut, len(data) // RECIPE.steps_per_cut_step)
+    cut = max(least, 2 * _last_news(rows), 2 * _last_usual(rows))
+    shown = (rows.step >= cut).sum() >= max(RECIPE.least_late, RECIPE.late_share * len(data))
     # A cut must save more steps than it keeps, to be worth a reset.
     return cut if shown and rows.step.max() >= 2 * cut else None
 
@@ -44,27 +42,30 @@ def _last_news(rows: Transitions) -> int:
     alike = rows.reward.min() == rows.reward.max() and not rows.terminated.any()
     watched = rows.next_obs if alike else rows.reward[:, None]
     set_aside = rows.weight == 0  # a payout passes for a wild reading until it has recurred
-    extremes = _near_extremes(watched, *watched.aminmax(dim=0))
+    extremes = _near_extremes(watched)
     return _last_first(rows, torch.column_stack([extremes, rows.terminated, set_aside]))
 
 
 def _last_usual(rows: Transitions) -> int:
-    """How long an episode must be to show what whole ones usually do: each column's range, as of a
-    shaft that turns slowly, and the failure that ends them.
+    """How long an episode must be to show what whole ones usually do: the failure that ends them,
+    and the range of each column that runs the same course in them, as a shaft or a batch does.
     """
     whole = rows.terminated | (rows.step == rows.step.max())
-    ends = (whole & (rows.step >= _SHORTEST)).nonzero()[-_WITNESSES:, 0]
-    if not len(ends):
+    ends = (whole & (rows.step >= RECIPE.shortest_cut)).nonzero()[-_WITNESSES:, 0]
+    if len(ends) < 2:  # what one alone did may have been an accident
         return 0
-    shares = rows.obs.new_tensor([_USUAL, 1 - _USUAL])
-    episodes = (rows.next_obs[max(end - rows.step[end], 0) : end + 1] for end in ends)
-    low, high = torch.stack([seen.quantile(shares, 0) for seen in episodes], 1)
-    usual = _near_extremes(rows.next_obs, -(-low).median(0).values, high.median(0).values)
-    return max(_last_first(rows, usual), int((rows.step * rows.terminated)[ends].median()))
+    last = rows.step[ends[-2:]]
+    places = (ends[-2:] - last)[:, None] + torch.arange(int(last.min()), device=ends.device)
+    courses = rows.next_obs[places.clamp(min=0)]
+    courses = courses - courses.mean(1, keepdim=True)
+    timed = rows.next_obs[:, torch.cosine_similarity(*courses, dim=0) > _SAME_COURSE]
+    shown = _last_first(rows, _near_extremes(timed)) if timed.numel() else 0
+    return max(shown, int((rows.step * rows.terminated)[ends].median()))
 
 
-def _near_extremes(columns: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    near = _NEW * (high - low)
+def _near_extremes(columns: Tensor) -> Tensor:
+    low, high = columns.aminmax(dim=0)
+    near = RECIPE.near * (high - low)
     return torch.column_stack([columns >= high - near, columns <= low + near])
 
 

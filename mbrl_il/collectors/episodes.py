@@ -16,19 +16,15 @@ from mbrl_il.nn.rollouts import open_loop
 from mbrl_il.policies import ExternalPolicy, UniformPolicy
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, draw_seed, normal, uniform
+from mbrl_il.recipe import RECIPE
 from mbrl_il.spaces import Codec
 
-# How far a policy may run ahead of its share: in steps, and as a share of all the steps so far.
-_MIN_SLACK, _RELATIVE_SLACK = 25, 0.05
 _REMEMBERED = 512  # real states that novelty is measured against
-_CURIOUS_ROWS = 400  # real steps after which curiosity fades
-_DROPPED = 0.9  # of the candidates; the most novel of all is mostly the most ruinous
-_BLIND = 0.05  # the share of the reward's variance that the state must decide, to guide a policy
 
 
 def slack(taken: int) -> float:
     """How many steps a policy may run ahead of its share."""
-    return max(_MIN_SLACK, _RELATIVE_SLACK * taken)
+    return max(RECIPE.least_slack, RECIPE.relative_slack * taken)
 
 
 class MixedCollector(Collector):
@@ -131,7 +127,7 @@ class Curious(Explorer):
         if (chance := _curiosity(data, guidance)) < 1 and uniform((), rng) > chance:
             return Noisy(self.problem).policy(plan, model, data, rng)
         seen = data.pool(_REMEMBERED, rng).next_obs
-        return CuriousPolicy(self, plan, model, seen, _DROPPED * guidance)
+        return CuriousPolicy(self, plan, model, seen, RECIPE.dropped * guidance)
 
 
 def _guidance(model: Model, data: Dataset, rng: Rng) -> float:
@@ -145,12 +141,12 @@ def _guidance(model: Model, data: Dataset, rng: Rng) -> float:
     here = model.sample(rows.obs, rows.action, rng.clone_state()).reward
     elsewhere = model.sample(rows.obs.roll(1, 0), rows.action, rng).reward
     by_state = float((here - elsewhere).var() / (2 * here.var()).clamp(min=1e-30))
-    return min(1 - unpaid**4, by_state / _BLIND)
+    return min(1 - unpaid**4, by_state / RECIPE.blind)
 
 
 def _curiosity(data: Dataset, guidance: float) -> float:
     """The chance that a round is curious."""
-    fading = _CURIOUS_ROWS / len(data)
+    fading = RECIPE.few_rows / len(data)
     return fading if data.all().terminated.any() else max(fading, 1 - guidance)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor
+from torch.export.passes import move_to_device_pass
 
 from mbrl_il.exporting.program import Program
 
@@ -29,6 +30,7 @@ def serialise(program: Program) -> bytes:
         return found if isinstance(found, tuple) else (found,)
 
     program.check(traced)
+    exported = move_to_device_pass(exported, "cpu")  # the file must run where there is no GPU
     for node in exported.graph.nodes:  # they hold local paths and lines of source
         for key in _TRACES:
             node.meta.pop(key, None)

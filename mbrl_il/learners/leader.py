@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mbrl_il.core import Loss, Metrics, Model, ModelLearner, Value
 from mbrl_il.data import Dataset, Transitions
-from mbrl_il.defaults import NARROWEST, capacity, supplied
+from mbrl_il.defaults import capacity, supplied
 from mbrl_il.errors import InputError
 from mbrl_il.losses import AdvantageSurrogate, ModelLoss
 from mbrl_il.models.ensemble import Ensemble
@@ -24,8 +24,10 @@ from mbrl_il.nn.graphs import Replayed, suits_graphs
 from mbrl_il.nn.networks import Adam, exact, skipped_updates
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, derive_rng, late_integers
+from mbrl_il.recipe import RECIPE
 
 _POOL = 50_000  # rows that one round samples from, at most
+_MOST_UPDATES = 1200
 
 
 class OracleLearner(ModelLearner):
@@ -83,8 +85,7 @@ class FollowTheLeader(OracleLearner):
         loss: By default the likelihood plus the advantage surrogate.
         frozen_values: Score each round's rows with that round's value, not with the latest.
         updates: Gradient steps a round. By default, one for each new row and `extra_updates` more,
-            kept between `least_updates` and `most_updates`. The extra ones double with much data.
-        rows_per_extra_update: If above 0, the extra updates come in as the data grows.
+            up to 1,200 in all. The extra ones double with much data.
         batch_size: Rows a gradient step. By default 64, and up to 128 as the data grows.
         rate: The learning rate at the start of each round. It follows a cosine within the round.
         decay: Weight decay, the regulariser.
@@ -104,23 +105,18 @@ class FollowTheLeader(OracleLearner):
         frozen_values: bool = False,
         updates: int | None = None,
         extra_updates: int,
-        rows_per_extra_update: int,
-        least_updates: int,
-        most_updates: int,
         batch_size: int | None = None,
         rate: float,
         decay: float,
         recency: float,
     ) -> None:
         super().__init__(problem, model=model, loss=loss, frozen_values=frozen_values)
-        require_positive(updates=updates, least_updates=least_updates, most_updates=most_updates)
-        require_positive(batch_size=batch_size, rate=rate)
+        require_positive(updates=updates, batch_size=batch_size, rate=rate)
         if not 0 <= recency < math.inf:
             raise InputError(f"recency must be at least 0 and finite, not {recency}.")
         if not 0 <= decay * rate < 1:
             raise InputError(f"decay must be at least 0 and below 1 / rate, not {decay}.")
-        self.updates, self.least_updates, self.most_updates = updates, least_updates, most_updates
-        self.extra_updates, self.rows_per_extra_update = extra_updates, rows_per_extra_update
+        self.updates, self.extra_updates = updates, extra_updates
         self.batch_size, self.rate, self.recency = batch_size, rate, recency
         self.optimiser = Adam(self.parameters, decay=decay)
 
@@ -133,8 +129,7 @@ class FollowTheLeader(OracleLearner):
     def learn(self, oracle: "Oracle") -> Metrics:
         updates = self.updates or self._scheduled_updates(oracle)
         cosine = (1 + math.cos(math.pi * done / updates) for done in range(updates))
-        fixed = type(self.network) is Ensemble and not self.frozen_values
-        replays = fixed and suits_graphs(self.problem)
+        replays = suits_graphs(self.problem, self.network) and not self.frozen_values
         step = Replayed(partial(self.gradient_step, oracle), oracle.rng, lambda: replays)
         for rate in exact([self.rate * each / 2 for each in cosine], self.problem.device):
             loss = step(rate)
@@ -148,10 +143,8 @@ class FollowTheLeader(OracleLearner):
         return loss.detach()
 
     def _scheduled_updates(self, oracle: "Oracle") -> int:
-        extra = round(self.extra_updates * capacity(0, oracle.pooled) / NARROWEST)
-        if self.rows_per_extra_update:
-            extra = min(extra, oracle.pooled // self.rows_per_extra_update)
-        return min(max(oracle.fresh + extra, self.least_updates), self.most_updates)
+        extra = round(self.extra_updates * capacity(0, oracle.pooled) / RECIPE.narrowest)
+        return min(max(oracle.fresh + extra, 1), _MOST_UPDATES)
 
 
 class Oracle:

@@ -22,15 +22,11 @@ from mbrl_il.models.wrapping import Wrapping
 from mbrl_il.nn.networks import MLP, Normaliser, annealing, inverse, moments, resting
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, categorical, normal
+from mbrl_il.recipe import RECIPE
 from mbrl_il.rules import apply_rules
 
-_MIN_LOG_STD, _MAX_LOG_STD = -7.0, 1.0  # of standardised targets
+_MAX_LOG_STD = 1.0  # of standardised targets
 _SPREAD_OFFSET = 1.0  # so that an untrained network predicts a wide spread
-# How far predictions may leave the data's range, as a share of it: at first, and with much data.
-_MARGIN, _LEAST_MARGIN = 0.5, 0.1
-# The spread of a column that rests and then spikes has gradients far larger than all others.
-_RESTING_SPREAD_WEIGHT = 0.01
-_LAYERS = 3
 
 
 class Ensemble(DensityModel):
@@ -53,6 +49,7 @@ class Ensemble(DensityModel):
     end_weight: Tensor  # of a termination in the likelihood
 
     draws_outcomes = True
+    replayable = True  # as a CUDA graph
 
     def __init__(
         self,
@@ -66,7 +63,7 @@ class Ensemble(DensityModel):
         observations, actions = problem.plain.observations, problem.actions
         self.members, self.grows = members, hidden is None
         if hidden is None:
-            hidden = [capacity(problem.observations.feature_width)] * _LAYERS
+            hidden = [capacity(problem.observations.feature_width)] * RECIPE.model_layers
         self.obs_inputs = Normaliser(problem.observations)
         self.action_inputs = Normaliser(actions).fit_bounds()
         width = problem.observations.feature_width + actions.feature_width
@@ -75,7 +72,7 @@ class Ensemble(DensityModel):
         self.heads = [targets, targets, 1, sum(self.classes)]  # mean, log std, end, classes
         self.network = MLP([width, *hidden, sum(self.heads)], members=members, output_gain=0.1)
         self.linear = MLP([width, targets], members=members, output_gain=0.0) if linear else None
-        self.min_log_std, self.max_log_std = _MIN_LOG_STD, _MAX_LOG_STD
+        self.min_log_std, self.max_log_std = RECIPE.least_log_std, _MAX_LOG_STD
         self.spread_offset = _SPREAD_OFFSET
         self.trains_spread = True  # whether the gradient of a draw passes through its spread
         self.weighs_spread = False  # whether any `spread_weight` is below 1
@@ -115,7 +112,7 @@ class Ensemble(DensityModel):
         self.target_scale.copy_(scale)
         self.target_gain.copy_(inverse(scale))
         rests = resting(targets)
-        self.spread_weight.copy_(torch.where(rests, _RESTING_SPREAD_WEIGHT, 1))
+        self.spread_weight.copy_(torch.where(rests, RECIPE.resting_spread_weight, 1))
         self.weighs_spread = bool(rests.any())
         self._calibrate_range(data, targets[:, -1])
 
@@ -166,7 +163,7 @@ class Ensemble(DensityModel):
         states = data.obs, data.next_obs
         seen = [torch.column_stack([self.continuous(obs), reward]) for obs in states]
         low, high = torch.cat(seen).aminmax(dim=0)
-        margin = max(_MARGIN * annealing(data) ** 2, _LEAST_MARGIN) * (high - low)
+        margin = max(RECIPE.first_margin * annealing(data) ** 2, RECIPE.least_margin) * (high - low)
         margin = margin.maximum(self.target_scale)  # clipping the noise would shift its mean
         self.low.copy_(low - margin)
         self.high.copy_(high + margin)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_PRIOR_ROWS = 20.0  # for which each prediction counts as having come true
+from mbrl_il.recipe import RECIPE
+
 _KEPT = 0.9  # of the evidence, from one round to the next
 _CLIP = 3.0  # deviations, so that a few jumps do not decide
 
@@ -29,7 +30,7 @@ class Skill(nn.Module):
         """Add one round's standardised changes, each [B, columns]."""
         predicted, real = (each.nan_to_num().clamp(-_CLIP, _CLIP) for each in (predicted, real))
         self.sums.mul_(_KEPT).add_(weight @ (predicted * torch.stack([real, predicted])))
-        slope = torch.div(*(self.sums + _PRIOR_ROWS))
+        slope = torch.div(*(self.sums + RECIPE.skill_prior))
         # Below a slope of ½, the prediction is worse than none at all.
         self.trust.copy_(functional.pad((4 * slope - 1).clamp(0, 1), (0, 1), value=1))
         self.doubts = bool((self.trust < 1).any())

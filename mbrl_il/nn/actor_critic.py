@@ -11,15 +11,10 @@ from mbrl_il.nn.networks import MLP, Adam, Normaliser, frozen_copy, skipped_upda
 from mbrl_il.nn.rollouts import Rollout
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, categorical, integers, normal
+from mbrl_il.recipe import RECIPE
 from mbrl_il.spaces import Codec
 
-_OUTPUT_GAIN = 3.0  # lets an action reach its limits in few updates
-_ROW_LIMIT = 10.0  # times the typical gradient of a row
-_CRITIC_RATE = 0.025
-_POPART_RATE = 0.2
-_SHARP_GAIN = 2.0
 _REFITS, _REFIT_ROWS = 200, 128
-MINIBATCHES = 3  # of one pass of the critic
 
 
 class Actor(Policy, nn.Module):
@@ -40,7 +35,7 @@ class Actor(Policy, nn.Module):
 def _clip_rows(gradient: Tensor) -> Tensor:
     """Clip each row's gradient, so that a few rollouts with huge ones do not decide the step."""
     norms = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True) + 1e-20
-    limit = _ROW_LIMIT * norms.sqrt().mean().square()
+    limit = RECIPE.row_limit * norms.sqrt().mean().square()
     return gradient * (limit / norms).clamp(max=1)
 
 
@@ -49,7 +44,7 @@ class GaussianActor(Actor):
 
     def __init__(self, problem: Problem, inputs: Normaliser, hidden: Sequence[int]) -> None:
         super().__init__(problem, inputs, [*hidden, 2 * problem.actions.width])
-        self.gain = _OUTPUT_GAIN
+        self.gain = RECIPE.output_gain
 
     def act(self, obs: Tensor, rng: Rng | None = None) -> Tensor:
         mean, spread = (self.gain * self.heads(obs)).chunk(2, -1)
@@ -159,8 +154,8 @@ class ValueNetwork(nn.Module):
         deviation, mean = torch.std_mean(returns, correction=0)
         scale = torch.hypot(deviation, mean - self.mean)
         started = self.scale > 0
-        mean = self.mean.lerp(mean, _POPART_RATE).where(started, mean)
-        scale = self.scale.lerp(scale, _POPART_RATE).where(started, scale)
+        mean = self.mean.lerp(mean, RECIPE.popart_rate).where(started, mean)
+        scale = self.scale.lerp(scale, RECIPE.popart_rate).where(started, scale)
         scale = scale.maximum(1e-5 * mean.abs())  # below that is rounding
         weight, bias = self.network.layers()[-1]
         changes = (
@@ -194,7 +189,7 @@ class Critic:
     ) -> None:
         self.value = ValueNetwork(inputs, hidden, normed).to(device)
         for tensor in self.value.network.layers()[0] if sharp else ():
-            tensor.detach().mul_(_SHARP_GAIN)
+            tensor.detach().mul_(RECIPE.sharp_gain)
         self.optimiser = Adam(self.value.parameters())
         self.start_value, self.error = (torch.zeros((), device=device) for _ in range(2))
 
@@ -207,7 +202,7 @@ class Critic:
 
     def returns(self, rollout: Rollout, gamma: float) -> Tensor:
         """The rollout's λ-returns under V: [T, B]."""
-        return rollout.returns(self.value(rollout.obs[1:]), gamma)
+        return rollout.returns(self.value(rollout.obs[1:]), gamma, RECIPE.trace)
 
     def fit(
         self,
@@ -215,10 +210,11 @@ class Critic:
         returns: Tensor,
         rng: Rng,
         pace: float | Tensor = 1.0,
-        minibatches: int = MINIBATCHES,
+        minibatches: int = RECIPE.critic_minibatches,
+        passes: int = 1,
     ) -> None:
-        """One pass over the rollout, at `pace` times the full rate."""
-        value, returns, rate = self.value, returns.detach(), _CRITIC_RATE * pace
+        """Pass over the rollout, at `pace` times the full rate."""
+        value, returns, rate = self.value, returns.detach(), RECIPE.critic_rate * pace
         obs, weight = rollout.obs[:-1].detach().flatten(0, 1), rollout.alive()[:-1].flatten()
         value.rescale(returns.flatten())
         self.start_value.copy_(returns[0].mean())
@@ -227,7 +223,8 @@ class Critic:
         targets = (returns.flatten() - value.mean) / value.scale
         order = torch.randperm(len(obs), generator=rng, device=rng.device)
         shuffled = (part.index_select(0, order) for part in (obs, targets, weight))
-        for states, wanted, alive in zip(*(p.chunk(minibatches) for p in shuffled), strict=True):
+        batches = list(zip(*(part.chunk(minibatches) for part in shuffled), strict=True))
+        for states, wanted, alive in batches * passes:
             loss = (alive * (value.standardised(states) - wanted).square()).mean()
             self.optimiser.minimise(loss, rate)
         self.error.copy_(loss.detach())
@@ -242,7 +239,7 @@ class Critic:
         for left in range(_REFITS if normed else 0, 0, -1):
             rows = integers(len(obs), (_REFIT_ROWS,), rng)
             loss = functional.mse_loss(value.standardised(obs[rows]), wanted[rows])
-            self.optimiser.minimise(loss, _CRITIC_RATE / 4 * left / _REFITS)
+            self.optimiser.minimise(loss, RECIPE.critic_rate / 4 * left / _REFITS)
 
     def metrics(self, *others: Adam) -> Metrics:
         """The last rollouts' mean return, the last squared error in units of V's scale, and the

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from mbrl_il.core import Model
 from mbrl_il.problem import Problem
 from mbrl_il.process import shipped_only
 from mbrl_il.randomness import Rng
@@ -27,11 +28,15 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def suits_graphs(problem: Problem) -> bool:
+def suits_graphs(problem: Problem, model: Model) -> bool:
     """Whether a step is on a GPU, runs only our code, and copies nothing from the host."""
     rules = problem.reward or problem.terminated
     plain = shipped_only() and not rules and not problem.observations.categorical
-    return plain and torch.device(problem.device).type == "cuda"
+    return (
+        plain
+        and getattr(type(model), "replayable", False)
+        and torch.device(problem.device).type == "cuda"
+    )
 
 
 class Replayed(Generic[Result]):

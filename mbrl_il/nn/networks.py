@@ -14,14 +14,11 @@ from mbrl_il.core import Metrics
 from mbrl_il.data import Dataset
 from mbrl_il.errors import InputError
 from mbrl_il.process import initial_normal
+from mbrl_il.recipe import RECIPE
 from mbrl_il.spaces import Codec
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
-_ANNEALED_FROM = 400  # real steps
-_INPUT_LIMIT = 10.0  # deviations; keeps predictions bounded far from the data
-_SPIKE = 3.0  # the largest feature of a column that mostly rests
 _RESTING_ROWS = 1000
-_FRESH = 16  # rounds of the latest one's size
 
 
 class MLP(nn.Module):
@@ -95,7 +92,7 @@ class Normaliser(nn.Module):
 
     def __init__(self, codec: Codec) -> None:
         super().__init__()
-        self.codec, self.limit = codec, _INPUT_LIMIT
+        self.codec, self.limit = codec, RECIPE.input_limit
         self.register_buffer("gain", torch.ones(codec.feature_width))
         self.register_buffer("offset", torch.zeros(codec.feature_width))
 
@@ -108,7 +105,7 @@ class Normaliser(nn.Module):
             columns = rows[:, self.codec.continuous]
             mean, deviation = moments(columns)
             spikes = (columns - mean).abs().amax(0) * (resting(columns) & (deviation > 0))
-            deviation = deviation.maximum(spikes / _SPIKE) / self.codec.emphasis
+            deviation = deviation.maximum(spikes / RECIPE.spike) / self.codec.emphasis
             if pace < 1:
                 before = inverse(self.gain[: len(mean)])
                 share = torch.where(before > 0, pace, 1.0)
@@ -222,12 +219,12 @@ def exact(numbers: float | Sequence[float] | Tensor, device: str | torch.device)
 
 def annealing(data: Sized) -> float:
     """A factor on learning rates: large steps learn fast, but fit a large dataset badly."""
-    return min(1.0, math.sqrt(_ANNEALED_FROM / len(data)))
+    return min(1.0, math.sqrt(RECIPE.few_rows / len(data)))
 
 
 def freshness(data: Dataset) -> float:
     """1 while the latest round is much of the data, and near 0 once it is little."""
-    return min(1.0, _FRESH * len(data.latest()) / len(data)) ** 2
+    return min(1.0, RECIPE.fresh_rounds * len(data.latest()) / len(data)) ** 2
 
 
 def frozen_copy(module: AnyModule) -> AnyModule:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from mbrl_il.core import Model, Step
-from mbrl_il.data import Dataset
+from mbrl_il.data import Dataset, Transitions
 from mbrl_il.randomness import Rng, late_integers, uniform
+from mbrl_il.recipe import RECIPE
 
 POOL = 50_000  # real states that one round of planning starts from, at most
 
@@ -26,7 +27,7 @@ class Rollout:
         continues = self.continues.detach()
         return torch.cat([torch.ones_like(continues[:1]), continues]).cumprod(0)
 
-    def returns(self, next_values: Tensor, gamma: float, trace: float = 0.95) -> Tensor:
+    def returns(self, next_values: Tensor, gamma: float, trace: float) -> Tensor:
         """λ-returns [T, B], with λ = `trace`, from the values of `obs[1:]`."""
         discount = gamma * self.continues
         carried = discount * trace
@@ -86,6 +87,17 @@ class Starts:
 
     def _fresh(self, rng: Rng) -> Tensor:
         return self.real[late_integers(len(self.real), self.n, self.recency, rng)]
+
+
+def early_states(real: Transitions) -> Tensor:
+    """The states of `real` in their order, with early ones of an episode in place of late ones.
+
+    A system that has fallen over fills the rest of its episode. A policy that practised mostly
+    there would grow good at lying down, and then fall over on purpose.
+    """
+    weights = (1 / (RECIPE.early_steps + real.step.clamp(min=0).double())).cumsum(0)
+    places = (torch.arange(len(real), device=weights.device) + 0.5) / len(real)
+    return real.obs[torch.searchsorted(weights / weights[-1], places)]
 
 
 def effort(data: Dataset, base: int, growth: float = 0.5) -> int:

@@ -15,11 +15,9 @@ from torch import Tensor
 
 from mbrl_il.core import Metrics, Model, Plan, Planner, Policy, Value
 from mbrl_il.data import Dataset, Transitions
-from mbrl_il.defaults import NARROWEST, capacity, supplied
+from mbrl_il.defaults import capacity, supplied
 from mbrl_il.errors import InputError
-from mbrl_il.models.ensemble import Ensemble
 from mbrl_il.nn.actor_critic import (
-    MINIBATCHES,
     Actor,
     CategoricalActor,
     Critic,
@@ -28,23 +26,14 @@ from mbrl_il.nn.actor_critic import (
 )
 from mbrl_il.nn.graphs import Replayed, suits_graphs
 from mbrl_il.nn.networks import Adam, Normaliser, annealing, exact, freshness, frozen_copy, inverse
-from mbrl_il.nn.rollouts import POOL, Rollout, Starts, effort, imagine
+from mbrl_il.nn.rollouts import POOL, Rollout, Starts, early_states, effort, imagine
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, integers
+from mbrl_il.recipe import RECIPE
 
-# The effective horizon, 1 / (1 - γ), at first, and the real steps that add 1 to it.
-_FIRST_HORIZON, _STEPS_PER_HORIZON = 30, 25
-_MOST_ENTROPY_DECAY = 0.9
-_FIRST_TEMPERATURE, _TEMPERATURE_RATE = 0.01, 0.05
-_DISCRETE_MINIBATCHES = 2
 # With fewer real steps the members disagree nearly everywhere, and a penalty only slows learning.
 _CALIBRATION_ROWS = 1000
-_TOLERATED = 3.0  # times the disagreement that real steps reach
-_DISAGREEMENT_HAZARD = 0.05
 _ASKED_EVERY = 4  # steps, since asking every member costs as much as that many steps
-_POOR = 0.05  # a quantile
-_RANGE_HAZARD = 1.0
-_MOST_RANGED_COLUMNS = 6  # with more, nearly every new state is beyond the range in one of them
 
 
 class GradientPlanner(Planner):
@@ -62,6 +51,7 @@ class GradientPlanner(Planner):
         hidden: Hidden layers of the actor and of the value. By default two, which widen as the
             data grows.
         rate: The actor's learning rate.
+        critic_passes: Passes that the value makes over each batch of rollouts.
         start_recency: Real state i starts a rollout as often as i to this power.
         carried: The share of rollouts that go on from where the last ones ended.
         short_sighted: Where the system can fall, warm the actor up on a horizon that grows with
@@ -93,18 +83,20 @@ class GradientPlanner(Planner):
         rollouts: int,
         hidden: Sequence[int] | None = None,
         rate: float,
+        critic_passes: int,
         start_recency: float,
         carried: float,
         short_sighted: bool = False,
         range_penalty: bool,
-        sharp_critic: bool,
+        sharp_critic: bool = False,
         normed_critic: bool | None = None,
         target_entropy: float,
         entropy_decay: float,
         ema: float,
     ) -> None:
         sizes = {"iterations": iterations, "horizon": horizon, "rollouts": rollouts, "rate": rate}
-        for name, size in (sizes | {"base_iterations": base_iterations}).items():
+        sizes |= {"base_iterations": base_iterations, "critic_passes": critic_passes}
+        for name, size in sizes.items():
             if size is not None and not size > 0:
                 raise InputError(f"The planner's {name} must be positive, not {size}.")
         if not (0 <= carried <= 1 and 0 <= ema <= 1 and min(growth, start_recency) >= 0):
@@ -117,19 +109,20 @@ class GradientPlanner(Planner):
         )
         self.iterations, self.base_iterations, self.growth = iterations, base_iterations, growth
         late = problem.window.past_actions if problem.window else 0
-        self.horizon, self.rollouts = horizon + late, rollouts
+        self.horizon, self.rollouts, self.critic_passes = horizon + late, rollouts, critic_passes
         self.start_recency, self.carried = start_recency, carried
         self.short_sighted, self.range_penalty = short_sighted, range_penalty
         self.sharp_critic, self.normed_critic, self.ema = sharp_critic, normed_critic, ema
         self.target_entropy, self.entropy_decay = target_entropy, entropy_decay
         self.inputs = Normaliser(problem.observations)
         self.actor = self.make_actor().to(problem.device)
-        normed = max([0, *self.hidden]) > NARROWEST if normed_critic is None else normed_critic
+        wide = max([0, *self.hidden]) > RECIPE.narrowest
+        normed = wide if normed_critic is None else normed_critic
         self.critic = Critic(
             self.inputs, self.hidden, problem.device, sharp=sharp_critic, normed=normed
         )
         self.optimiser = Adam(self.actor.parameters())
-        self.temperature = exact(_FIRST_TEMPERATURE, problem.device)
+        self.temperature = exact(RECIPE.first_temperature, problem.device)
 
     def make_actor(self) -> Actor:
         kind = CategoricalActor if self.problem.actions.finite else GaussianActor
@@ -144,11 +137,10 @@ class GradientPlanner(Planner):
         iterations = self.iterations or effort(data, self.base_iterations, self.growth)
         # The rates fall to 0 over the second half of the round, so that the actor settles.
         # Wider layers take smaller steps.
-        annealed = annealing(data) * NARROWEST / max(NARROWEST, self.actor.network.width)
+        annealed = annealing(data) / max(1, self.actor.network.width / RECIPE.narrowest)
         paces = [annealed * min(1, 2.0 * (1 - done / iterations)) for done in range(iterations)]
-        # Discrete actions copy the generator, and another model may do anything.
-        fixed = type(model) is Ensemble and not self.problem.actions.finite
-        replays = fixed and suits_graphs(self.problem)
+        # Discrete actions copy the generator.
+        replays = suits_graphs(self.problem, model) and not self.problem.actions.finite
         step = Replayed(
             partial(self.gradient_step, context),
             rng,
@@ -172,7 +164,8 @@ class GradientPlanner(Planner):
         if not self.critic.started() and _nothing_to_gain(self.problem, context.real, rollout):
             return False
         returns = _attainable(returns, rollout, context.rewards, context.gamma)
-        self.critic.fit(rollout, returns, context.rng, pace, context.minibatches)
+        batches = context.minibatches, self.critic_passes
+        self.critic.fit(rollout, returns, context.rng, pace, *batches)
         if self.far_critic:
             with torch.no_grad():
                 returns = self.far_critic.returns(rollout, self.problem.gamma)
@@ -198,7 +191,7 @@ class GradientPlanner(Planner):
         for surrogate, entropy in objectives:
             self.optimiser.minimise(-surrogate - self.temperature.float() * entropy, rate)
         shortfall = (context.target_entropy - entropy.detach().double()).nan_to_num(1).clamp(-1, 1)
-        self.temperature.mul_((_TEMPERATURE_RATE * shortfall).exp()).clamp_(1e-5, 10)
+        self.temperature.mul_((RECIPE.temperature_rate * shortfall).exp()).clamp_(1e-5, 10)
         return rollout, returns
 
     @property
@@ -226,18 +219,19 @@ class GradientPlanner(Planner):
             for critic in self._critics:
                 critic.forget_beyond(2 * real.reward.abs().max() / (1 - gamma))
         if self.short_sighted and _can_fall(real):
-            gamma = min(gamma, 1 - 1 / max(_FIRST_HORIZON, len(data) / _STEPS_PER_HORIZON))
+            horizon = max(RECIPE.first_horizon, len(data) / RECIPE.steps_per_horizon)
+            gamma = min(gamma, 1 - 1 / horizon)
         warming = gamma < self.problem.gamma
         self.far_critic = (self.far_critic or self._copy_critic()) if warming else None
         penalty = UncertaintyPenalty(model, real, self.critic.value, gamma, self.range_penalty)
         # Where episodes can end, noisy actions teach the policy to recover. Elsewhere they only
         # lower its return.
         decay = 0.0 if _can_fail(real) else self.entropy_decay * len(data)
-        target_entropy = self.target_entropy - decay / (1 + decay / _MOST_ENTROPY_DECAY)
+        target_entropy = self.target_entropy - decay / (1 + decay / RECIPE.most_entropy_decay)
         starts = Starts(
-            real.obs, self.rollouts, rng, recency=self.start_recency, carried=self.carried
+            early_states(real), self.rollouts, rng, recency=self.start_recency, carried=self.carried
         )
-        minibatches = effort(data, MINIBATCHES) if self.sharp_critic else MINIBATCHES
+        minibatches = effort(data, RECIPE.critic_minibatches, 0.5 if self.sharp_critic else 0)
         rewards = torch.stack([*real.reward.aminmax(), real.reward.new_zeros(())])
         return RoundContext(
             model, real, rewards, starts, penalty, gamma, target_entropy, minibatches, rng
@@ -358,10 +352,10 @@ class CounterfactualEstimator:
         alternative = action.scatter(1, column, other + low)
         advantage = self._advantage(gain, rollout, obs, action, alternative, ahead)
         # One alternative stands for all of them, and one minibatch for all the steps.
-        advantage = advantage * (size[:, 0] - 1) * codec.width * _DISCRETE_MINIBATCHES
+        advantage = advantage * (size[:, 0] - 1) * codec.width * RECIPE.discrete_minibatches
         place = column * max(codec.sizes) + other.long()
         order = torch.randperm(len(obs), generator=rng, device=rng.device)
-        for rows in order.chunk(_DISCRETE_MINIBATCHES):
+        for rows in order.chunk(RECIPE.discrete_minibatches):
             logits = actor.logits(obs[rows])
             chance = logits.softmax(-1).flatten(1).gather(1, place[rows])[:, 0]
             yield chance @ advantage[rows], _mean(actor.entropy(logits), alive[rows])
@@ -410,11 +404,13 @@ class UncertaintyPenalty:
         low, high = torch.cat([real.obs, real.next_obs[~real.terminated]]).aminmax(dim=0)
         self.middle, self.gain = (low + high) / 2, inverse((high - low) / 2)
         self.can_end = bool(real.terminated.any())
-        self.ranges = ranges and self.can_end and int((high > low).sum()) <= _MOST_RANGED_COLUMNS
-        self.poor = float(real.reward.quantile(_POOR)) / (1 - gamma)
+        few = int((high > low).sum()) <= RECIPE.most_ranged_columns
+        self.ranges = ranges and self.can_end and few
+        self.poor = float(real.reward.quantile(RECIPE.poor)) / (1 - gamma)
         some = real[:: max(len(real) // _CALIBRATION_ROWS, 1)]
         if self.can_end:  # poor rewards lead to an end, so they cannot go on for ever
-            self.poor = min(max(self.poor, float(value(some.obs).detach().quantile(_POOR))), 0)
+            low_value = float(value(some.obs).detach().quantile(RECIPE.poor))
+            self.poor = min(max(self.poor, low_value), 0)
         self.usual = 0.0  # the disagreement that real steps reach
         if len(real) >= _CALIBRATION_ROWS:
             self.usual = float(model.disagreement(some.obs, some.action).quantile(0.95))
@@ -428,10 +424,10 @@ class UncertaintyPenalty:
                 states = reached[::_ASKED_EVERY].flatten(0, 1)
                 ratio = self.model.disagreement(states, policy.act(states)) / self.usual
             ratio = ratio.view(-1, hazard.shape[1]).repeat_interleave(_ASKED_EVERY, 0)
-            hazard = _DISAGREEMENT_HAZARD * (ratio[: len(hazard)] - _TOLERATED).relu()
+            hazard = RECIPE.disagreement_hazard * (ratio[: len(hazard)] - RECIPE.tolerated).relu()
         if self.ranges:
             beyond = (((reached - self.middle) * self.gain).abs() - 1).relu().sum(-1)
-            hazard = hazard + _RANGE_HAZARD * beyond
+            hazard = hazard + beyond
         trusted = rollout.continues * (-hazard).exp()
         reward = rollout.reward + self.gamma * self.poor * (rollout.continues - trusted)
         return replace(rollout, reward=reward, continues=trusted)

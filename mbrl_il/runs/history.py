@@ -80,7 +80,7 @@ def read_logs(settings: Settings, problem: Problem) -> Transitions | None:
     if logs is None or (
         isinstance(logs, Transitions) and (logs.obs.shape[1], logs.action.shape[1]) == widths
     ):
-        return logs
+        return logs and logs.map(lambda column: column.to(problem.device))
     raise InputError("logs must be a file, or Transitions or a Dataset from the same spaces.")
 
 

@@ -14,6 +14,7 @@ from mbrl_il.randomness import Rng
 LONGEST = 16  # steps, of a window that is chosen by itself
 _ROWS_PER_STEP = 25  # of past observations, since few rows favour a long window by chance
 _ROWS_PER_COLUMN = 10  # with fewer, a fit to the present can miss even a linear law
+_FEW_COLUMNS = 8  # of the observation and the action
 _LEAST_IN_NOISE = 4
 _LADDER = (1, 2, 3, 4, 6, 8, 12, LONGEST)
 # Shares of a target's variance: one that is worth a window, and one that is worth a longer one.
@@ -80,16 +81,19 @@ class Regressed(Evidence):
         varying = int((rows.obs != rows.obs[0]).any(0).sum()) + problem.actions.width
         if len(rows) < _ROWS_PER_COLUMN * varying:
             return False
+        # Among many channels the past helps some one by chance, and a window dilutes all the rest.
+        strictness = max(varying / _FEW_COLUMNS, 1) ** 0.5
+        better, far_better = BETTER**strictness, _FAR_BETTER**strictness
         suspects = []
         for target in self.targets:
             own, model = self._errors(target, lags), self._model_errors()[target]
             # Most searches of the past can be spared, since not even a perfect fit would do.
-            least = BETTER if improvement(model, 0, floor) > BETTER else _FAR_BETTER
+            least = better if improvement(model, 0, floor) > better else far_better
             if improvement(own, 0, floor) > least:
                 best = self._errors(target, self.dependence.deepest)
-                needed = BETTER if improvement(model, best, floor) > BETTER else _FAR_BETTER
+                needed = better if improvement(model, best, floor) > better else far_better
                 factor = improvement(own, best, floor)
-                if factor > needed and (needed == BETTER or not self._rivals(target, best, floor)):
+                if factor > needed and (needed == better or not self._rivals(target, best, floor)):
                     suspects.append((factor / needed, target, needed))
         return any(
             improvement(

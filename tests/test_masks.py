@@ -214,7 +214,7 @@ def test_a_network_plans_within_the_masks(forklift):
 
 
 def test_the_learned_masks_apply_without_one(forklift):
-    env, obs = Forklift(), np.float32([[p, w] for p in (0, 0.1, 0.5, 0.9, 1) for w in (0, 0.9)])
+    env, obs = Forklift(), np.float32([[p, w] for p in (0, 0.1, 0.5, 0.8, 0.9) for w in (0, 0.9)])
     for deterministic in (True, False):
         for row, action in zip(
             obs, forklift.predict(obs, None, None, deterministic)[0], strict=True

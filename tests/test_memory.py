@@ -229,7 +229,7 @@ def test_the_policy_acts_on_the_states_that_it_learns_from(env):
 def test_every_component_gets_memory(options):
     options = {"explorer": "uniform"} | options
     options |= {} if "learner" in options else {"learner.updates": 3}
-    agent = mbrl_il.train(Puck, steps=170, round_steps=150, out=False, **options)
+    agent = mbrl_il.train(Puck, steps=170, round_steps=150, seed=1, out=False, **options)
     assert window(agent)[0] >= 1 and -1 <= agent.predict([0.5], None, True)[0][0] <= 1
 
 

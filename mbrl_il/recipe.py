@@ -1,7 +1,7 @@
 """The record of every tuned number of the default agent on networks.
 
 `OPTIONS` holds those that a user can set, under the name that a component is `tuned_as`, and
-`RECIPE` the rest. `experiments/ablations.py` measures what each is worth.
+`RECIPE` the rest. `experiments/ablations.py` can measure what each is worth.
 """
 
 from dataclasses import dataclass

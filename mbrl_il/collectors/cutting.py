@@ -57,8 +57,8 @@ def _last_usual(rows: Transitions) -> int:
     last = rows.step[ends[-2:]]
     places = (ends[-2:] - last)[:, None] + torch.arange(int(last.min()), device=ends.device)
     courses = rows.next_obs[places.clamp(min=0)]
-    courses = courses - courses.mean(1, keepdim=True)
-    timed = rows.next_obs[:, torch.cosine_similarity(*courses, dim=0) > _SAME_COURSE]
+    first, second = courses - courses.mean(1, keepdim=True)
+    timed = rows.next_obs[:, torch.cosine_similarity(first, second, dim=0) > _SAME_COURSE]
     shown = _last_first(rows, _near_extremes(timed)) if timed.numel() else 0
     return max(shown, int((rows.step * rows.terminated)[ends].median()))
 

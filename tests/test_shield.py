@@ -16,6 +16,7 @@ from envs.rigs import Heater
 from experiments.limits import HeaterLoop, play_agent, play_baseline
 from mbrl_il.cli import main
 from mbrl_il.errors import InputError
+from mbrl_il.process import borrowed_globals
 from mbrl_il.randomness import derive_rng, normal, uniform
 from mbrl_il.shielding.limits import Limits
 from mbrl_il.storage.journal import Journal
@@ -200,7 +201,9 @@ def test_a_limit_of_two_sides_and_two_columns_is_copied_from_true_or_false():
     obs, after = (normal((2, 2000, 2), rng) * torch.tensor([0.4, 8])).unbind()
     action, ones = torch.zeros(2000, 1), torch.ones(2000)
     rows = mbrl_il.Transitions(obs / 10, action, ones, after / 10, ones == 0, ones)
-    copied, crossed = limits.excess(rows, rng)(obs, action, after)[:, 0] > 0, outside(obs, 0, after)
+    with borrowed_globals(derive_rng(0)):  # the copy's first weights come from them
+        excess = limits.excess(rows, rng)
+    copied, crossed = excess(obs, action, after)[:, 0] > 0, outside(obs, 0, after)
     assert (crossed & ~copied).sum() <= 3 and (copied & ~crossed).sum() < 80 < crossed.sum()
 
 

@@ -1,4 +1,4 @@
-"""The record of every tuned number of the default agent on networks.
+"""The record of the main tuned numbers of the default agent on networks.
 
 `OPTIONS` holds those that a user can set, under the name that a component is `tuned_as`, and
 `RECIPE` the rest. `experiments/ablations.py` can measure what each is worth.

@@ -157,8 +157,7 @@ def test_a_given_discount_holds_for_the_actor_too():
 
 def test_episodes_are_cut_after_whole_ones_and_whole_ones_go_on():
     agent = mbrl_il.train(limited(paid_for_acting(3), 200), steps=2000, **QUICK)
-    first_cut = next(i for i, length in enumerate(lengths(agent)) if length < 200)
-    assert first_cut >= 2 and 50 in lengths(agent) and 200 in lengths(agent)[first_cut:]
+    assert lengths(agent)[:3] == [200, 200, 50] and 200 in lengths(agent)[3:]
     assert agent.metrics[-1]["resets"] == int((agent.data.all().step == 0).sum())
     returns = [
         row.get(f"train/{key}") for row in agent.metrics for key in ("return", "exploring_return")

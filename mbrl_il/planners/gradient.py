@@ -403,12 +403,12 @@ class UncertaintyPenalty:
         self.model, self.gamma = model, gamma
         low, high = torch.cat([real.obs, real.next_obs[~real.terminated]]).aminmax(dim=0)
         self.middle, self.gain = (low + high) / 2, inverse((high - low) / 2)
-        self.can_end = bool(real.terminated.any())
+        can_end = bool(real.terminated.any())
         few = int((high > low).sum()) <= RECIPE.most_ranged_columns
-        self.ranges = ranges and self.can_end and few
+        self.ranges = ranges and can_end and few
         self.poor = float(real.reward.quantile(RECIPE.poor)) / (1 - gamma)
         some = real[:: max(len(real) // _CALIBRATION_ROWS, 1)]
-        if self.can_end:  # poor rewards lead to an end, so they cannot go on for ever
+        if can_end:  # poor rewards lead to an end, so they cannot go on for ever
             low_value = float(value(some.obs).detach().quantile(RECIPE.poor))
             self.poor = min(max(self.poor, low_value), 0)
         self.usual = 0.0  # the disagreement that real steps reach

@@ -2,6 +2,7 @@ import re
 import sys
 
 import pytest
+import torch
 
 if sys.platform == "win32":  # these need fork, `resource`, or signals that can be caught
     collect_ignore = ["test_progress.py", "test_resume.py"]
@@ -10,6 +11,14 @@ if sys.platform == "win32":  # these need fork, `resource`, or signals that can 
         for item in items:
             if re.search("SIG[A-Z]|sigterm|signal|a_stop_does", item.name):
                 item.add_marker(pytest.mark.skip(reason="it sends a signal"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_thread():
+    """Importing quantecon gives torch a thread for each core, whatever OMP_NUM_THREADS says. They
+    would wait on the other workers' cores, which makes a small network thirty times slower.
+    """
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True, scope="session")

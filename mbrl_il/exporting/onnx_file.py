@@ -3,7 +3,6 @@
 import io
 import json
 import logging
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -65,9 +64,7 @@ class _Shaped(torch.nn.Module):
 def _by_tracing(module: _Shaped, inputs: tuple[Tensor, ...], **options: Any) -> onnx.ModelProto:
     axes = {name: {0: "batch"} for name in options["input_names"] + options["output_names"]}
     content: Any = io.BytesIO()
-    quiet = patch.object(torch._C, "_jit_onnx_log")  # a failure prints the graph
-    with quiet, warnings.catch_warnings():
-        warnings.filterwarnings("error", "Converting a tensor to")  # a branch would be frozen
+    with patch.object(torch._C, "_jit_onnx_log"):  # a failure prints the graph
         torch.onnx.export(module, inputs, content, dynamo=False, dynamic_axes=axes, **options)
     return onnx.load_from_string(content.getvalue())
 

@@ -1,4 +1,4 @@
-"""Two corrections to what the ONNX tracer records."""
+"""Corrections to what the ONNX tracer records."""
 
 import warnings
 from collections.abc import Callable
@@ -9,14 +9,23 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 ROWS = 29  # of the batch that is traced: a prime that few widths are a multiple of
+_READS = {"item", "tolist", "numpy"} | {
+    f"__{kind}__" for kind in ("bool", "int", "index", "float", "array")
+}
 
 
 class Tracing(TorchFunctionMode):
-    """Keeps widths as plain numbers, and scales readings as precisely as torch does."""
+    """Keeps widths as plain numbers, and scales readings as precisely as torch does.
+
+    It refuses to read a tensor into Python, since a branch on that would be frozen. The tracer only
+    warns, and any thread can change what becomes of a warning.
+    """
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
+        if (name := getattr(func, "__name__", "")) in _READS:
+            raise RuntimeError(f"The policy reads a tensor by {name}.")
         if func is torch.addcmul and not kwargs and [each.dim() for each in args] == [1, 2, 1]:
             return _scaled(*args)
         found = func(*args, **kwargs or {})

@@ -367,6 +367,22 @@ def test_of_many_channels_the_window_holds_those_whose_past_tells():
     assert len(columns) == 16 and 0 in columns
 
 
+class Bumpy(Sensors):
+    """Bumps strike the slider, and shake its first extra channel, each in either direction."""
+
+    def step(self, action):
+        bump = self.rng.choice([-1, 1], 2) * self.rng.random() ** 2
+        self.env.x += bump[0]
+        self.channels[0] += bump[1]
+        return super().step(action)
+
+
+def test_a_channel_that_is_jolted_with_the_others_is_kept():
+    env, options = Bumpy(Slider(), useless=10, drift=0.999), FAST | {"round_steps": 400}
+    ignored = mbrl_il.train(env, steps=800, **options).view.ignored
+    assert 1 not in ignored and len(ignored) >= 7
+
+
 class Gusty(Sensors):
     """Its first extra channel is a gust that strikes three steps after it is measured."""
 

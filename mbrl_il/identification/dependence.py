@@ -107,7 +107,8 @@ class Dependence:
         """What goes with a channel's change, over one step and several.
 
         Here the changes of the others over the same steps may be used. That shows a link which a
-        contact's complexity, or a sensor's noise, hides from a prediction one step ahead.
+        contact's complexity, or a sensor's noise, hides from a prediction one step ahead. So may
+        their sizes, since a blow that can go either way still jolts its channels together.
         """
         found = []
         for names, changes, regressions in self._concurrent:
@@ -127,10 +128,14 @@ class Dependence:
         ages, index = self.rows.ages().numpy(force=True), self.sample.index
         ends = np.flatnonzero(np.r_[ages[1:] == 0, True])
         reached = self.problem.observations.features(self.rows.next_obs).numpy(force=True)
+        last = np.minimum(index + _SEVERAL - 1, ends[ends.searchsorted(index)])
+        one, several = (
+            (reached[at].astype(float) - self._series[0][index]).T for at in (index, last)
+        )
+        # From one step to the next, since unrelated channels can be lively in the same episodes.
+        jolts = np.diff(np.sqrt(np.abs(standardised(one))), prepend=0)
         made = []
-        for steps in (1, _SEVERAL):
-            last = np.minimum(index + steps - 1, ends[ends.searchsorted(index)])
-            changes = standardised((reached[last].astype(float) - self._series[0][index]).T)
+        for changes in map(standardised, (one, several, jolts)):
             variables = np.concatenate([present, changes], dtype="f")
             regressions = [Regression(variables, half, mixed, mixed) for half in self.sample.halves]
             made.append((names, variables[mixed:], regressions))

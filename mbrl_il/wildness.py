@@ -25,7 +25,7 @@ _FAR = 1.0  # widths of the bulk
 _LEAP = 3.0  # times the bulk's largest step
 _GROWTH = 3.0  # a step may multiply the distance from the bulk by this
 _ABSURD = 1e19  # its square overflows float32
-_NEW = 0.9  # the quantile of loneliness above which a place is new
+_NEW = 0.9  # the quantile above which a place counts as lonely, or a step as lively
 _BONUS, _BONUS_WIDTHS = 1000.0, 100.0  # the largest reward that is believed when seen once
 _FEW = 4  # visits, which may be too few to show that they recur
 _LASTING = 0.8  # visits for each paid step; a stray reading seldom follows another
@@ -80,6 +80,7 @@ class Readings:
             entered = np.setdiff1d(reached, left)
             at = values.searchsorted(after[entered])
             real[at[self._real(entered, sizes[at], modest[at] & bulk.rests)]] = True
+            real[at[modest[at] & self._shaken(entered, sizes[at])]] = True
             inner = np.intersect1d(left, reached)
             inner = inner[~_leaps(before[inner], after[inner], bulk)]
             parts = _parts(len(values), values.searchsorted([before[inner], after[inner]]))
@@ -161,14 +162,30 @@ class Readings:
 
     def _jolted(self, rows: np.ndarray) -> np.ndarray:
         """Whether a column that is not suspect leaps in each row, if such rows are rare."""
+        asked, usual = (shocks.max(1) > _LEAP for shocks in self._shocks(rows))
+        return asked & (usual.sum() <= 4 * _tail(len(usual)))
+
+    def _shaken(self, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Whether most suspects of each one's size come while the other columns are lively."""
+        asked, usual = (np.square(shocks).sum(1) for shocks in self._shocks(rows))
+        lively, shaken = asked > np.quantile(usual, _NEW), np.zeros(len(rows), bool)
+        for own, alike in _by_size(sizes):
+            hits, count = lively[alike].sum(), alike.sum()
+            chance = scipy.special.bdtrc(hits - 1, count, 1 - _NEW)
+            shaken[own] = 2 * hits > count and chance < _LUCK
+        return shaken
+
+    def _shocks(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Each column's change over its usual largest, or 0 for a suspect reading: in `rows`, and
+        in the sample.
+        """
         both = np.concatenate([rows, self.sample])
         before, after = self.obs[both], self.next_obs[both]
-        leaps = np.abs(after.astype(float) - before) > _LEAP * self.steps
+        shocks = np.abs(after.astype(float) - before) / np.maximum(self.steps, 1 / _ABSURD)
         for column, (values, _) in self.suspects.items():
             for readings in (before, after):
-                leaps[_holding(readings[:, column], values), column] = False
-        asked, usual = np.split(leaps.any(1), [len(rows)])
-        return asked & (usual.sum() <= 4 * _tail(len(usual)))
+                shocks[_holding(readings[:, column], values), column] = 0
+        return np.split(shocks, [len(rows)])
 
     def _wild_on_outcomes(
         self, suspects: np.ndarray, sizes: np.ndarray, modest: np.ndarray, typical: float

@@ -169,6 +169,16 @@ def test_hits_of_an_end_stop_are_kept_with_their_force_and_cost():
     assert list(aside(problem, misread(rows, {777: (2, -9999)}))) == [777, 778]
 
 
+def test_spikes_that_come_with_a_shake_of_many_columns_are_kept_but_not_stray_ones():
+    problem, rows = walk(2000, width=30)
+    shakes = torch.randn(10, 30, generator=torch.Generator().manual_seed(0))
+    knocks, strays = torch.arange(100, 2000, 200), torch.arange(200, 2000, 200)
+    rows.next_obs[knocks] += 0.5 * shakes
+    rows.next_obs[knocks, 0], rows.next_obs[strays, 0] = 40 + shakes[:, 0], -999
+    rows.obs[1:] = rows.next_obs[:-1]
+    assert list(aside(problem, rows)) == sorted([*strays.tolist(), *(strays + 1).tolist()])
+
+
 def test_a_rare_jump_with_a_cause_is_kept_unless_the_space_forbids_it():
     problem, rows = walk(3000)
     edge, jumped = rows.obs[:, 0].quantile(0.998), set()

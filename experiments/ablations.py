@@ -37,7 +37,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "Pendulum-v1": {
         "advantage.weight": 0.0, "leader.rate": 0.003, "leader.extra_updates": 0,
         "gradient.base_iterations": 8, "gradient.horizon": 6, "gradient.rollouts": 16,
-        "gradient.rate": 0.008, "gradient.critic_passes": 1, "gradient.carried": 0.0,
+        "gradient.rate": 0.008, "gradient.carried": 0.0,
         "gradient.target_entropy": -3.0, "narrowest": 32, "model_layers": 2, "least_log_std": -3,
         "first_margin": 0, "unclipped": 1.0, "output_gain": 1, "row_limit": _NEVER,
         "first_temperature": 1.0, "temperature_rate": 0, "trace": 0.0, "critic_rate": 0.008,
@@ -60,6 +60,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "reacher-hard": {"units_per_root_row": 0},
     "hopper-stand": {"spike": _NEVER, "resting_spread_weight": 1.0},
     "cartpole-swingup_sparse": {"blind": 1e-9},
+    "acrobot-swingup": {"pittance": 0.0},
 }
 # fmt: on
 

@@ -13,8 +13,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "advantage": {"weight": 10.0},
     "leader": {"rate": 0.01, "decay": 0.05, "recency": 2 / 3, "extra_updates": 100},
     "gradient": {
-        "base_iterations": 20, "growth": 0.6, "horizon": 12, "rollouts": 64, "rate": 0.025,
-        "critic_passes": 2, "start_recency": 1.0, "carried": 0.5, "range_penalty": True,
+        "base_iterations": 30, "growth": 0.5, "horizon": 12, "rollouts": 64, "rate": 0.015,
+        "start_recency": 1.0, "carried": 0.5, "range_penalty": True,
         "target_entropy": -0.7, "entropy_decay": 3e-4, "ema": 0.25,
     },
 }
@@ -54,7 +54,7 @@ class Recipe:
     unclipped: float = 0.9  # the share of rows whose value gradient the loss keeps whole
     # The actor
     output_gain: float = 3  # lets an action reach its limits in few updates
-    row_limit: float = 3  # times the typical gradient of a row
+    row_limit: float = 5  # times the typical gradient of a row
     first_temperature: float = 0.01
     temperature_rate: float = 0.05
     most_entropy_decay: float = 0.9
@@ -77,6 +77,7 @@ class Recipe:
     least_slack: float = 25  # steps that a policy may run ahead of its share
     relative_slack: float = 0.05  # or this share of all the steps so far
     dropped: float = 0.9  # of curious candidates; the most novel of all is mostly the most ruinous
+    pittance: float = 0.05  # of the range of the rewards; a step that pays no more is unpaid
     blind: float = 0.05  # the share of the reward's variance that the state must decide, to guide
     shortest_cut: int = 50  # steps
     steps_per_cut_step: int = 100  # real steps that add 1 to that: a better policy gets further

@@ -136,6 +136,21 @@ def test_curiosity_seeks_the_new_where_it_pays(side):
         assert side * sum(policy.act(torch.zeros(1, 1), rng) for _ in range(24)) > 5
 
 
+def test_curiosity_drives_many_actuators_to_their_limits_where_that_gets_further():
+    class Heaving(mbrl_il.Model):
+        def predict(self, obs, action, rng):
+            ones, reached = torch.ones_like(obs), obs + (action - 3).square().mean(-1, True)
+            return mbrl_il.Outcomes(ones, reached[:, None], ones, ones)
+
+    problem, rng = Problem(spaces.Box(0, 99), spaces.Box(2, 4, (12,))), derive_rng(0)
+    obs, ones = torch.linspace(0, 9, 50)[:, None], torch.ones(50)
+    data = Dataset(Transitions(obs, torch.full((50, 12), 3.0), ones, obs, ones == 0, ones))
+    plan = Plan(UniformPolicy(problem.actions), ZeroValue())
+    policy = Curious(problem).policy(plan, Heaving(), data, rng)
+    pushes = (torch.cat([policy.act(obs[:1], rng) for _ in range(48)]) - 3).abs()
+    assert pushes.max() <= 1 and (pushes == 1).float().mean() > 0.9
+
+
 class Paying(mbrl_il.Model):
     def __init__(self, pays):
         self.pays = pays
@@ -153,6 +168,7 @@ class Paying(mbrl_il.Model):
         (1600, False, lambda obs, action: obs[:, 0], 0.25),
         (1600, False, lambda obs, action: 0 * obs[:, 0], 1),
         (1600, False, lambda obs, action: -action[:, 0], 1),
+        (1600, False, lambda obs, action: obs[:, 0] ** 60, 0.82),  # 0.05 ** (4 / 60)
     ],
 )
 def test_curiosity_fades_once_episodes_end_or_states_pay(rows, ends, pays, share):

@@ -53,11 +53,9 @@ def test_a_stored_run_goes_on_as_it_would_have(name, tmp_path, monkeypatch):
         """A config of format 1 leaves these to the defaults, which have changed since."""
         options = usual(problem)
         options["leader"] |= {"recency": 0.0, "decay": 0.01}
-        options["gradient"] |= {"start_recency": 0.0, "entropy_decay": 0.0, "critic_passes": 1}
+        options["gradient"] |= {"start_recency": 0.0, "entropy_decay": 0.0}
         if problem.actions.finite:
             options["leader"] |= {"extra_updates": 40}
-        else:
-            options["gradient"] |= {"base_iterations": 30, "growth": 0.5, "rate": 0.015}
         return options
 
     usual = mbrl_il.defaults.options

@@ -135,8 +135,8 @@ def _guidance(model: Model, data: Dataset, rng: Rng) -> float:
 
     One that is constant, or only the action's cost, stays the same in another state.
     """
-    rewards = data.latest().reward
-    unpaid = float((rewards == rewards.min()).float().mean())
+    least, most = data.all().reward.aminmax()
+    unpaid = float((data.latest().reward <= least.lerp(most, RECIPE.pittance)).float().mean())
     rows = data.sample(_REMEMBERED, rng)
     here = model.sample(rows.obs, rows.action, rng.clone_state()).reward
     elsewhere = model.sample(rows.obs.roll(1, 0), rows.action, rng).reward
@@ -175,6 +175,10 @@ class CuriousPolicy(Policy):
         codec = self.settings.problem.actions
         # Each candidate holds its actions for its own typical time, from one step to all.
         drawn = codec.sample((horizon, n), rng)
+        if not codec.finite:  # and has its own force, since uniform actions seldom add up to much
+            middle = (codec.low + codec.high) / 2
+            drawn = middle + (drawn - middle) / (1 - uniform((n, 1), rng)) ** 2
+            drawn = drawn.clamp(codec.low, codec.high)
         changes = uniform((horizon, n), rng) < horizon ** -uniform((n,), rng)
         latest = (changes * torch.arange(horizon, device=obs.device)[:, None]).cummax(0).values
         actions = drawn[latest, torch.arange(n, device=obs.device)]

@@ -205,15 +205,9 @@ class Critic:
         return rollout.returns(self.value(rollout.obs[1:]), gamma, RECIPE.trace)
 
     def fit(
-        self,
-        rollout: Rollout,
-        returns: Tensor,
-        rng: Rng,
-        pace: float | Tensor = 1.0,
-        minibatches: int = RECIPE.critic_minibatches,
-        passes: int = 1,
+        self, rollout: Rollout, returns: Tensor, rng: Rng, pace: float | Tensor, minibatches: int
     ) -> None:
-        """Pass over the rollout, at `pace` times the full rate."""
+        """One pass over the rollout, at `pace` times the full rate."""
         value, returns, rate = self.value, returns.detach(), RECIPE.critic_rate * pace
         obs, weight = rollout.obs[:-1].detach().flatten(0, 1), rollout.alive()[:-1].flatten()
         value.rescale(returns.flatten())
@@ -223,8 +217,7 @@ class Critic:
         targets = (returns.flatten() - value.mean) / value.scale
         order = torch.randperm(len(obs), generator=rng, device=rng.device)
         shuffled = (part.index_select(0, order) for part in (obs, targets, weight))
-        batches = list(zip(*(part.chunk(minibatches) for part in shuffled), strict=True))
-        for states, wanted, alive in batches * passes:
+        for states, wanted, alive in zip(*(p.chunk(minibatches) for p in shuffled), strict=True):
             loss = (alive * (value.standardised(states) - wanted).square()).mean()
             self.optimiser.minimise(loss, rate)
         self.error.copy_(loss.detach())

@@ -51,7 +51,6 @@ class GradientPlanner(Planner):
         hidden: Hidden layers of the actor and of the value. By default two, which widen as the
             data grows.
         rate: The actor's learning rate.
-        critic_passes: Passes that the value makes over each batch of rollouts.
         start_recency: Real state i starts a rollout as often as i to this power.
         carried: The share of rollouts that go on from where the last ones ended.
         short_sighted: Where the system can fall, warm the actor up on a horizon that grows with
@@ -83,7 +82,6 @@ class GradientPlanner(Planner):
         rollouts: int,
         hidden: Sequence[int] | None = None,
         rate: float,
-        critic_passes: int,
         start_recency: float,
         carried: float,
         short_sighted: bool = False,
@@ -95,8 +93,7 @@ class GradientPlanner(Planner):
         ema: float,
     ) -> None:
         sizes = {"iterations": iterations, "horizon": horizon, "rollouts": rollouts, "rate": rate}
-        sizes |= {"base_iterations": base_iterations, "critic_passes": critic_passes}
-        for name, size in sizes.items():
+        for name, size in (sizes | {"base_iterations": base_iterations}).items():
             if size is not None and not size > 0:
                 raise InputError(f"The planner's {name} must be positive, not {size}.")
         if not (0 <= carried <= 1 and 0 <= ema <= 1 and min(growth, start_recency) >= 0):
@@ -109,7 +106,7 @@ class GradientPlanner(Planner):
         )
         self.iterations, self.base_iterations, self.growth = iterations, base_iterations, growth
         late = problem.window.past_actions if problem.window else 0
-        self.horizon, self.rollouts, self.critic_passes = horizon + late, rollouts, critic_passes
+        self.horizon, self.rollouts = horizon + late, rollouts
         self.start_recency, self.carried = start_recency, carried
         self.short_sighted, self.range_penalty = short_sighted, range_penalty
         self.sharp_critic, self.normed_critic, self.ema = sharp_critic, normed_critic, ema
@@ -164,8 +161,7 @@ class GradientPlanner(Planner):
         if not self.critic.started() and _nothing_to_gain(self.problem, context.real, rollout):
             return False
         returns = _attainable(returns, rollout, context.rewards, context.gamma)
-        batches = context.minibatches, self.critic_passes
-        self.critic.fit(rollout, returns, context.rng, pace, *batches)
+        self.critic.fit(rollout, returns, context.rng, pace, context.minibatches)
         if self.far_critic:
             with torch.no_grad():
                 returns = self.far_critic.returns(rollout, self.problem.gamma)
@@ -265,8 +261,9 @@ def _attainable(returns: Tensor, rollout: Rollout, rewards: Tensor, gamma: float
 
 
 def _can_fail(real: Transitions) -> bool:
-    """Whether episodes terminate at different steps, and so not by a clock."""
-    return len(real.step[real.terminated].unique()) > 1
+    """Whether episodes terminate, and not all at one known step as by a clock."""
+    steps = real.step[real.terminated].unique()
+    return len(steps) > 1 or bool((steps < 0).any())
 
 
 def _can_fall(real: Transitions) -> bool:

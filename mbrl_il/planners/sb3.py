@@ -31,6 +31,7 @@ from mbrl_il.nn.rollouts import POOL, Starts, effort, imagine
 from mbrl_il.problem import Problem
 from mbrl_il.process import borrowed_globals
 from mbrl_il.randomness import Rng, derive_rng, draw_seed, integers, uniform
+from mbrl_il.recipe import RECIPE
 
 _LARGEST_VALUE = 10.0  # rewards are scaled so that no value exceeds this
 _VALUE_FITS, _VALUE_ROLLOUTS = 20, 64  # a round, and for each fit
@@ -157,7 +158,7 @@ class SB3Planner(Planner):
             with torch.no_grad():
                 rollout = imagine(model, self.policy.act, starts.obs, self.horizon, rng)
                 returns = self.critic.returns(rollout, self.problem.gamma)
-            self.critic.fit(rollout, returns, rng)
+            self.critic.fit(rollout, returns, rng, 1.0, RECIPE.critic_minibatches)
             starts.advance(rollout, rng)
         return self.critic.metrics()
 

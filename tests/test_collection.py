@@ -136,7 +136,8 @@ def test_curiosity_seeks_the_new_where_it_pays(side):
         assert side * sum(policy.act(torch.zeros(1, 1), rng) for _ in range(24)) > 5
 
 
-def test_curiosity_drives_many_actuators_to_their_limits_where_that_gets_further():
+@pytest.mark.parametrize(("ended", "share"), [(False, 1), (True, 0)])
+def test_curiosity_drives_actuators_to_their_limits_until_an_episode_ends(ended, share):
     class Heaving(mbrl_il.Model):
         def predict(self, obs, action, rng):
             ones, reached = torch.ones_like(obs), obs + (action - 3).square().mean(-1, True)
@@ -144,11 +145,13 @@ def test_curiosity_drives_many_actuators_to_their_limits_where_that_gets_further
 
     problem, rng = Problem(spaces.Box(0, 99), spaces.Box(2, 4, (12,))), derive_rng(0)
     obs, ones = torch.linspace(0, 9, 50)[:, None], torch.ones(50)
-    data = Dataset(Transitions(obs, torch.full((50, 12), 3.0), ones, obs, ones == 0, ones))
+    ends = (obs[:, 0] == 9) & ended
+    data = Dataset(Transitions(obs, torch.full((50, 12), 3.0), ones, obs, ends, ones))
     plan = Plan(UniformPolicy(problem.actions), ZeroValue())
     policy = Curious(problem).policy(plan, Heaving(), data, rng)
     pushes = (torch.cat([policy.act(obs[:1], rng) for _ in range(48)]) - 3).abs()
-    assert pushes.max() <= 1 and (pushes == 1).float().mean() > 0.9
+    assert pushes.max() <= 1
+    assert (pushes == 1).float().mean().item() == pytest.approx(share, abs=0.1)
 
 
 class Paying(mbrl_il.Model):

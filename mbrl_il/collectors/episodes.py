@@ -127,7 +127,8 @@ class Curious(Explorer):
         if (chance := _curiosity(data, guidance)) < 1 and uniform((), rng) > chance:
             return Noisy(self.problem).policy(plan, model, data, rng)
         seen = data.pool(_REMEMBERED, rng).next_obs
-        return CuriousPolicy(self, plan, model, seen, RECIPE.dropped * guidance)
+        forceful = not (self.problem.actions.finite or data.all().terminated.any())
+        return CuriousPolicy(self, plan, model, seen, RECIPE.dropped * guidance, forceful)
 
 
 def _guidance(model: Model, data: Dataset, rng: Rng) -> float:
@@ -152,9 +153,18 @@ def _curiosity(data: Dataset, guidance: float) -> float:
 
 class CuriousPolicy(Policy):
     def __init__(
-        self, settings: Curious, plan: Plan, model: Model, seen: Tensor, dropped: float
+        self,
+        settings: Curious,
+        plan: Plan,
+        model: Model,
+        seen: Tensor,
+        dropped: float,
+        forceful: bool,
     ) -> None:
-        """`dropped` is the share of the candidates that are passed over for paying the least."""
+        """`dropped` is the share of the candidates that are passed over for paying the least. With
+        `forceful`, they are stretched toward the actions' limits, each by its own factor.
+        """
+        self.forceful = forceful
         self.settings, self.plan, self.model, self.dropped = settings, plan, model, dropped
         self.inputs = Normaliser(settings.problem.observations).to(seen.device)
         self.inputs.fit(seen)
@@ -175,7 +185,7 @@ class CuriousPolicy(Policy):
         codec = self.settings.problem.actions
         # Each candidate holds its actions for its own typical time, from one step to all.
         drawn = codec.sample((horizon, n), rng)
-        if not codec.finite:  # and has its own force, since uniform actions seldom add up to much
+        if self.forceful:  # uniform actions of many actuators seldom add up to much
             middle = (codec.low + codec.high) / 2
             drawn = middle + (drawn - middle) / (1 - uniform((n, 1), rng)) ** 2
             drawn = drawn.clamp(codec.low, codec.high)

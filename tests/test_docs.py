@@ -54,7 +54,7 @@ def test_the_python_examples_run_and_keep_their_promises(page, monkeypatch):
     def quicker(problem):
         options = usual(problem)
         options["leader"]["extra_updates"] //= 2
-        options["gradient"]["base_iterations"] //= 3
+        options["gradient"]["base_iterations"] //= 2
         return options
 
     usual = defaults.options

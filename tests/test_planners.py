@@ -176,11 +176,13 @@ class Lock(gym.Env):
         return self.right, reward, False, False, {}
 
 
-@pytest.mark.parametrize("actions", [Lock.action_space, spaces.Box(0, 1, (1,))], ids=str)
+@pytest.mark.parametrize(
+    ("actions", "steps"), [(Lock.action_space, 600), (spaces.Box(0, 1, (1,)), 300)], ids=str
+)
 @pytest.mark.slow
-def test_a_delayed_reward_is_learned_from_discrete_observations(actions):
+def test_a_delayed_reward_is_learned_from_discrete_observations(actions, steps):
     env = gym.wrappers.TransformAction(Lock(), lambda action: round(action.item()), actions)
-    agent = train(env, "gradient", 600, model="ensemble", explorer="uniform", round_steps=100)
+    agent = train(env, "gradient", steps, model="ensemble", explorer="uniform", round_steps=100)
     chosen = agent.policy.act(torch.arange(3.0).repeat(200)[:, None], derive_rng(0)).round()
     # Its noise may cross the threshold of a continuous action now and then.
     assert chosen.view(-1, 3).mean(0).tolist() == pytest.approx([0, 1, 0], abs=0.2)

@@ -1,6 +1,7 @@
 import re
 import sys
 
+import onnxruntime
 import pytest
 import torch
 
@@ -29,3 +30,9 @@ def own_key(tmp_path_factory):
             patch.setenv(name, str(tmp_path_factory.getbasetemp() / "home"))
         patch.chdir(tmp_path_factory.mktemp("work"))  # a real system's run is saved under ./runs
         yield
+
+
+@pytest.fixture(autouse=True)
+def seeded_exports():
+    """An exported policy that explores draws from onnxruntime's own generator."""
+    onnxruntime.set_seed(0)

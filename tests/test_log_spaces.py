@@ -85,6 +85,15 @@ def test_a_log_that_we_wrote_shows_its_kinds(tmp_path, name):
     assert infer_spaces(tmp_path / name) == (Box(-np.inf, np.inf, (3,)), Box(0, 1))
 
 
+def test_a_space_that_is_given_raises_no_question(tmp_path):
+    log = saved(tmp_path, [0, 4, 8, 9], [1, 1, 2, 0], [4, 8, 9, 15])
+    with pytest.raises(InputError, match="categories or quantities"):
+        infer_spaces(log)
+    assert infer_spaces(log, observation_space=Discrete(16)) == (Discrete(16), Discrete(3))
+    log = saved(tmp_path, *heater(range(11)))
+    assert infer_spaces(log, action_space=Discrete(12)) == (READING, Discrete(12))
+
+
 def test_single_columns_may_be_categories(tmp_path):
     log = tmp_path / "a.csv"
     log.write_text(

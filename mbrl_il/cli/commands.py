@@ -92,17 +92,20 @@ def _command(*words: object) -> str:
 
 
 def init(folder: str, config: str | None = None, **flags: Any) -> None:
+    from mbrl_il.systems.spaces_only import as_space
+
     options = _options(config, flags)
-    spaces = [options.pop(f"{role}_space", None) for role in ("observation", "action")]
+    given = {name: options.pop(name, None) for name in ("observation_space", "action_space")}
+    spaces = {name: as_space(space) for name, space in given.items() if space is not None}
     if options.keys() & {"env", "kwargs", "out"}:
         raise InputError("`init` takes no env, kwargs or out. For a run with an env, use `train`.")
-    if None in spaces:
+    if spaces.keys() == given.keys():
+        system = mbrl_il.SpacesOnly(**spaces)
+    else:
         if options.get("logs") is None:
             raise InputError("Give --observation-space and --action-space, or --logs.")
         log = Settings.checked(options | {"steps": 0}).kwargs or {}
-        inferred = mbrl_il.logs.infer_spaces(**log)
-        spaces = [found if s is None else s for s, found in zip(spaces, inferred, strict=True)]
-    system = mbrl_il.SpacesOnly(*spaces)
+        system = mbrl_il.logs.logged_system(**log, **spaces)
     mbrl_il.Run(system, out=folder, **options).close()
     print(f"Observations: {system.observation_space}\nActions: {system.action_space}")
     print(f"Next: {_command('ask', folder, 'next.onnx')}")

@@ -48,7 +48,7 @@ class Column:
 
 
 def settle(obs: list[Column], actions: list[Column]) -> None:
-    """Set `discrete` from the values, or refuse where they allow either."""
+    """Set `discrete` from the values where it is not known, or refuse where they allow either."""
     _agree(actions, [_is_discrete(column) for column in actions])
     steered = any(column.discrete is False for column in actions)
     _agree(obs, [False if steered and not c.few else _is_discrete(c) for c in obs])
@@ -70,6 +70,8 @@ def _agree(columns: list[Column], verdicts: list[bool | None]) -> None:
 
 
 def _is_discrete(column: Column) -> bool | None:
+    if column.discrete is not None:
+        return column.discrete
     seen = column.seen
     low, high = seen[0], seen[-1]
     if (seen % 1).any():

@@ -21,7 +21,7 @@ from mbrl_il.logs.naming import Columns, Naming, key_of, landmarks
 from mbrl_il.logs.rows import CsvSheet, workbook_sheet
 from mbrl_il.logs.series import Series, read_series
 from mbrl_il.problem import Problem
-from mbrl_il.spaces import MAX_EXACT_INTEGER
+from mbrl_il.spaces import MAX_EXACT_INTEGER, Codec
 from mbrl_il.systems.spaces_only import SpacesOnly
 
 
@@ -82,18 +82,24 @@ def infer_spaces(
     sheet: str | None = None,
     time_format: str | None = None,
     discrete: Sequence[str] | None = None,
+    observation_space: Space | None = None,
+    action_space: Space | None = None,
 ) -> tuple[Space, Space]:
     """The observation and action spaces of a log that has no env.
 
     `discrete` lists all that are categories: "obs", "action", or single columns. Without it the
-    file must show which they are. The other options are those of `read_transitions`.
+    file must show which they are, except for a space that is given. The other options are those
+    of `read_transitions`.
     """
     with _opened(Path(path), columns or {}, encoding, decimal, sheet) as (log, naming):
         if log.spaces:
             if discrete is not None:
                 raise InputError("it records its spaces, so `discrete` does not apply.")
-            return log.spaces
+            return observation_space or log.spaces[0], action_space or log.spaces[1]
         cells, obs, actions = _columns(log, naming, time_format)
+        for role, space in ((obs, observation_space), (actions, action_space)):
+            for column in role if space else ():
+                column.discrete = Codec(space).finite
         if discrete is not None:
             _mark_listed(
                 obs + actions, naming, [discrete] if isinstance(discrete, str) else discrete
@@ -107,7 +113,7 @@ def infer_spaces(
             values = cells.columns[column.name]
             codes = (values % 1 == 0) & (np.abs(values) <= MAX_EXACT_INTEGER)
             cells.require(column.name, codes, "the number of a category")
-        return space_of(obs), space_of(actions)
+        return observation_space or space_of(obs), action_space or space_of(actions)
 
 
 def _columns(

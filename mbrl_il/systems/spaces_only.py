@@ -22,7 +22,10 @@ class SpacesOnly(gym.Env):
     """It has the system's spaces, and cannot be run. Each is a `Space`, or its description."""
 
     def __init__(self, observation_space: gym.Space | dict, action_space: gym.Space | dict) -> None:
-        self.observation_space, self.action_space = _space(observation_space), _space(action_space)
+        self.observation_space, self.action_space = (
+            as_space(observation_space),
+            as_space(action_space),
+        )
 
     def reset(self, **_: Any) -> NoReturn:
         raise InputError("there are only logs; name an env to take steps or to evaluate")
@@ -45,16 +48,16 @@ def _described(space: gym.Space) -> dict[str, Any]:
     return {kind: plain}
 
 
-def _space(given: Any) -> gym.Space:
+def as_space(given: Any) -> gym.Space:
     """The inverse of `_described`. A class's first argument may stand alone."""
     if isinstance(given, gym.Space):
         return given
     try:
         ((kind, arguments),) = given.items()
         if kind == "Tuple":
-            return spaces.Tuple([_space(part) for part in arguments])
+            return spaces.Tuple([as_space(part) for part in arguments])
         if kind == "Dict":
-            return spaces.Dict([(key, _space(part)) for key, part in arguments.items()])
+            return spaces.Dict([(key, as_space(part)) for key, part in arguments.items()])
         first, *_ = _ARGUMENTS[kind]
         arguments = dict(arguments) if isinstance(arguments, dict) else {first: arguments}
         if kind == "Box":

@@ -172,6 +172,7 @@ class Paying(mbrl_il.Model):
         (1600, False, lambda obs, action: 0 * obs[:, 0], 1),
         (1600, False, lambda obs, action: -action[:, 0], 1),
         (1600, False, lambda obs, action: obs[:, 0] ** 60, 0.82),  # 0.05 ** (4 / 60)
+        (1600, False, lambda obs, action: obs[:, 0] ** 60 - 9 * (obs[:, 0] < 0.005), 0.82),
     ],
 )
 def test_curiosity_fades_once_episodes_end_or_states_pay(rows, ends, pays, share):

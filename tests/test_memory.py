@@ -435,7 +435,8 @@ def test_bad_memory_is_refused(options, message):
 
 
 def test_memory_is_refused_for_rows_that_are_out_of_order(puck):
-    shuffled = replace(puck[1].data.all()[:50:2], step=None)
+    order = torch.tensor([*range(50, 3, -2), 0, 1])  # one row follows another by chance
+    shuffled = replace(puck[1].data.all()[order], step=None)
     with pytest.raises(InputError, match="successive steps"):
         mbrl_il.Run(Puck, steps=0, logs=shuffled, memory=2)
     with pytest.raises(InputError, match="give it as the baseline"):

@@ -1,6 +1,6 @@
 """The defaults that follow the data and the episode's length."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import gymnasium as gym
 import numpy as np
@@ -147,6 +147,19 @@ def test_the_value_is_at_the_runs_discount_while_the_actor_warms_up():
     assert agent.metrics[-1]["planner/warm_up_horizon"] == pytest.approx(30)
     # Falls are rare, so it is 50 to 100. At the actor's horizon it could not pass 30.
     assert 45 < agent.value(agent.data.all().obs).mean() < 130
+
+
+@pytest.mark.parametrize(("last_step", "warms_up"), [(-1, True), (9, False)])
+def test_ends_count_as_failures_unless_all_are_known_to_come_at_one_step(last_step, warms_up):
+    problem = mbrl_il.Problem(spaces.Box(0, 1), spaces.Box(0, 1))
+    obs, step = torch.rand(100, 1, generator=derive_rng(0)), torch.arange(100) % 10
+    rows = mbrl_il.Transitions(
+        obs, obs, 1 + obs[:, 0] * (step < 9), obs, step == 9, torch.ones(100)
+    )
+    data = mbrl_il.Dataset(replace(rows, step=step.clamp(max=last_step)))
+    planner = GradientPlanner(problem, iterations=1, short_sighted=True)
+    metrics = planner.update(mbrl_il.Ensemble(problem).snapshot(), data, derive_rng(0))
+    assert ("warm_up_horizon" in metrics) == warms_up
 
 
 def test_a_given_discount_holds_for_the_actor_too():

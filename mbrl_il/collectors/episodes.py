@@ -136,8 +136,10 @@ def _guidance(model: Model, data: Dataset, rng: Rng) -> float:
 
     One that is constant, or only the action's cost, stays the same in another state.
     """
-    least, most = data.all().reward.aminmax()
-    unpaid = float((data.latest().reward <= least.lerp(most, RECIPE.pittance)).float().mean())
+    rewards = data.all().reward
+    poor = rewards.kthvalue(math.ceil(RECIPE.poor * len(data))).values  # not one rare penalty
+    pittance = poor.lerp(rewards.max(), RECIPE.pittance)
+    unpaid = float((data.latest().reward <= pittance).float().mean())
     rows = data.sample(_REMEMBERED, rng)
     here = model.sample(rows.obs, rows.action, rng.clone_state()).reward
     elsewhere = model.sample(rows.obs.roll(1, 0), rows.action, rng).reward

@@ -67,10 +67,10 @@ class Parts:
             if self.view.window:
                 raise InputError(f"There can be no memory, since {why}")
             perception.refuse(why)
-        if self.view.window and self.logs and not self.logs.follows().any():
+        if self.view.window and self.logs and 2 * self.logs.follows().sum() < len(self.logs):
             raise InputError(
-                "Memory needs successive steps, but no row of the logs begins where the one before "
-                "it ended. Keep them in the order in which they were taken."
+                "Memory needs successive steps, but most rows of the logs do not begin where the "
+                "one before ended. Keep them in the order in which they were taken."
             )
         perception.counts |= self.learner.one_shot and self.view.problem.pairs > 0
         # The user's own code may steer by any channel, as an interlock does.

@@ -162,12 +162,12 @@ class Readings:
 
     def _jolted(self, rows: np.ndarray) -> np.ndarray:
         """Whether a column that is not suspect leaps in each row, if such rows are rare."""
-        asked, usual = (shocks.max(1) > _LEAP for shocks in self._shocks(rows))
+        asked, usual = (each.max(1) > _LEAP for each in (self._shocks(rows), self._usual_shocks))
         return asked & (usual.sum() <= 4 * _tail(len(usual)))
 
     def _shaken(self, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Whether most suspects of each one's size come while the other columns are lively."""
-        asked, usual = (np.square(shocks).sum(1) for shocks in self._shocks(rows))
+        asked, usual = (np.square(each).sum(1) for each in (self._shocks(rows), self._usual_shocks))
         lively, shaken = asked > np.quantile(usual, _NEW), np.zeros(len(rows), bool)
         for own, alike in _by_size(sizes):
             hits, count = lively[alike].sum(), alike.sum()
@@ -175,17 +175,18 @@ class Readings:
             shaken[own] = 2 * hits > count and chance < _LUCK
         return shaken
 
-    def _shocks(self, rows: np.ndarray) -> list[np.ndarray]:
-        """Each column's change over its usual largest, or 0 for a suspect reading: in `rows`, and
-        in the sample.
-        """
-        both = np.concatenate([rows, self.sample])
-        before, after = self.obs[both], self.next_obs[both]
+    @cached_property
+    def _usual_shocks(self) -> np.ndarray:
+        return self._shocks(self.sample)
+
+    def _shocks(self, rows: np.ndarray) -> np.ndarray:
+        """Each column's change over its usual largest, or 0 for a suspect reading."""
+        before, after = self.obs[rows], self.next_obs[rows]
         shocks = np.abs(after.astype(float) - before) / np.maximum(self.steps, 1 / _ABSURD)
         for column, (values, _) in self.suspects.items():
             for readings in (before, after):
                 shocks[_holding(readings[:, column], values), column] = 0
-        return np.split(shocks, [len(rows)])
+        return shocks
 
     def _wild_on_outcomes(
         self, suspects: np.ndarray, sizes: np.ndarray, modest: np.ndarray, typical: float

@@ -96,7 +96,7 @@ def init(folder: str, config: str | None = None, **flags: Any) -> None:
 
     options = _options(config, flags)
     given = {name: options.pop(name, None) for name in ("observation_space", "action_space")}
-    spaces = {name: as_space(space) for name, space in given.items() if space is not None}
+    spaces: dict = {name: as_space(space) for name, space in given.items() if space is not None}
     if options.keys() & {"env", "kwargs", "out"}:
         raise InputError("`init` takes no env, kwargs or out. For a run with an env, use `train`.")
     if spaces.keys() == given.keys():

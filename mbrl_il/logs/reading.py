@@ -97,9 +97,8 @@ def infer_spaces(
                 raise InputError("it records its spaces, so `discrete` does not apply.")
             return observation_space or log.spaces[0], action_space or log.spaces[1]
         cells, obs, actions = _columns(log, naming, time_format)
-        for role, space in ((obs, observation_space), (actions, action_space)):
-            for column in role if space else ():
-                column.discrete = Codec(space).finite
+        _mark_given(obs, observation_space)
+        _mark_given(actions, action_space)
         if discrete is not None:
             _mark_listed(
                 obs + actions, naming, [discrete] if isinstance(discrete, str) else discrete
@@ -131,6 +130,13 @@ def _columns(
         values = (cells := Cells(log, sum(vectors, []))).columns
         obs = [Column(a, values[a], values[b]) for a, b in zip(vectors[0], vectors[2], strict=True)]
     return cells, obs, [Column(name, cells.columns[name]) for name in vectors[1]]
+
+
+def _mark_given(columns: list[Column], space: Space | None) -> None:
+    if space:
+        finite = Codec(space).finite
+        for column in columns:
+            column.discrete = finite
 
 
 def _mark_written(columns: list[Column], log: Sheet) -> None:

@@ -71,7 +71,7 @@ class Recipe:
     # The uncertainty penalty
     tolerated: float = 3  # times the disagreement that real steps reach
     disagreement_hazard: float = 0.05
-    poor: float = 0.05  # the quantile of the rewards that a halted rollout goes on to get
+    poor: float = 0.05  # a quantile of the rewards: a halted rollout's, and the base of `pittance`
     most_ranged_columns: int = 6  # with more, nearly every new state is beyond the range in one
     # Collection
     least_slack: float = 25  # steps that a policy may run ahead of its share

@@ -56,6 +56,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
         "shortest_cut": _NEVER, "steps_per_cut_step": _NEVER, "least_late": 0, "late_share": 0,
         "near": 0, "early_steps": _NEVER,
     },
+    "Ant-v5": {"spikes_at_once": _NEVER, "lightly_decayed": _NEVER, "most_decay": _NEVER},
     "cheetah-run": {"fresh_rounds": _NEVER, "most_entropy_decay": _NEVER},
     "reacher-hard": {"units_per_root_row": 0},
     "hopper-stand": {"spike": _NEVER, "resting_spread_weight": 1.0},

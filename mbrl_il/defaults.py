@@ -79,6 +79,10 @@ def options(problem: "Problem") -> dict[str, dict[str, Any]]:
     chosen = {name: usual | special.get(name, {}) for name, usual in OPTIONS.items()}
     if problem.suits_table():
         chosen["advantage"] = {"weight": _TABLE_ADVANTAGE}
+    columns = len(problem.plain.observations.continuous)
+    # Each further column gives a network more ways to learn its rows by heart.
+    decay = chosen["leader"]["decay"] * max(1, columns / RECIPE.lightly_decayed) ** 2
+    chosen["leader"]["decay"] = min(decay, RECIPE.most_decay)
     hidden = [capacity(observations.feature_width)] * 2
     chosen["sb3"] = _SB3 | {"hidden": hidden, "normed_critic": hidden[0] > RECIPE.narrowest}
     return chosen | {"fqi": chosen["gradient"] | _FITTED_Q, "mpc": {"guide": chosen["gradient"]}}

@@ -44,8 +44,11 @@ class Recipe:
     # Inputs
     input_limit: float = 10  # deviations; keeps predictions bounded far from the data
     spike: float = 3  # the largest feature of a column that mostly rests
+    spikes_at_once: float = 1  # where more such columns spike in a row, each is scaled down
     # The model
     model_layers: int = 3
+    lightly_decayed: float = 24  # observed numbers; with more, weight decay grows with their square
+    most_decay: float = 0.5
     least_log_std: float = -7  # of standardised targets
     first_margin: float = 0.5  # how far predictions may leave the data's range, as a share of it
     least_margin: float = 0.1

@@ -77,6 +77,27 @@ def test_columns_that_rest_and_spike_do_not_spoil_the_others():
     assert errors[:, :2].abs().median() < 0.25  # 0.4 if every spread has full weight
 
 
+def test_many_resting_columns_do_not_let_few_rows_be_learned_by_heart():
+    rng, space = derive_rng(0), spaces.Box(-np.inf, np.inf, (62,))
+    obs, next_obs = (uniform((2, 800, 62), rng) < 0.1).float().unbind()
+    obs[:, :2] = normal((800, 2), rng)
+    next_obs[:, :2] = obs[:, :2] + obs[:, :2].flip(-1).mul(2).sin()
+    action, seen = torch.zeros(400, 1), obs[:400]
+    model = fitted(Problem(space, PUSH), seen, action, seen[:, 0], next_obs[:400])
+    errors = model.sample(obs[400:], action, rng).next_obs - next_obs[400:]
+    assert errors[:, :2].abs().median() < 0.15  # 0.5 if they enter at full size
+
+
+def test_a_one_hot_code_in_a_box_is_learned_although_all_its_columns_rest():
+    rng, codes = derive_rng(0), torch.eye(12)
+    place, action = torch.arange(600) % 12, 2 * uniform((600, 1), rng) - 1
+    reached = (place + action[:, 0].sign().long()) % 12
+    problem = Problem(spaces.Box(0, 1, (12,)), PUSH)
+    model = fitted(problem, codes[place], action, 0 * action[:, 0], codes[reached], updates=500)
+    guessed = model.sample(codes[place], action, rng).next_obs.argmax(1)
+    assert (guessed == reached).float().mean() > 0.9
+
+
 def test_given_rules_replace_the_learned_ones_and_may_use_numpy():
     problem = Problem(
         PLANE,

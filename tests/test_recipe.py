@@ -162,6 +162,26 @@ def test_ends_count_as_failures_unless_all_are_known_to_come_at_one_step(last_st
     assert ("warm_up_horizon" in metrics) == warms_up
 
 
+@pytest.mark.parametrize(("best", "warms_up"), [(0.5, True), (-0.1, False)])
+def test_an_end_is_a_fall_once_any_way_of_going_on_has_paid(best, warms_up):
+    problem = mbrl_il.Problem(spaces.Box(0, 1), spaces.Box(0, 1))
+    obs, row = torch.rand(100, 1, generator=derive_rng(0)), torch.arange(100)
+    reward = torch.where(row == 5, best, -1 - obs[:, 0])  # a clumsy start mostly loses
+    rows = mbrl_il.Transitions(obs, obs, reward, obs, row % 10 == 9, torch.ones(100))
+    planner = GradientPlanner(problem, iterations=1, short_sighted=True)
+    model = mbrl_il.Ensemble(problem).snapshot()
+    metrics = planner.update(model, mbrl_il.Dataset(rows), derive_rng(0))
+    assert ("warm_up_horizon" in metrics) == warms_up
+
+
+@pytest.mark.parametrize(
+    ("columns", "given", "decay"), [(3, None, 0.05), (48, None, 0.2), (900, None, 0.5), (48, 0, 0)]
+)
+def test_the_weight_decay_grows_with_a_wide_observation(columns, given, decay):
+    problem = mbrl_il.Problem(spaces.Box(0, 1, (columns,)), spaces.Box(0, 1))
+    assert mbrl_il.FollowTheLeader(problem, decay=given).optimiser.decay == pytest.approx(decay)
+
+
 def test_a_given_discount_holds_for_the_actor_too():
     agent = mbrl_il.train(Walker(3), steps=600, gamma=0.999, **QUICK)
     assert {row["planner/gamma"] for row in agent.metrics} == {0.999}

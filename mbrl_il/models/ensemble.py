@@ -19,7 +19,7 @@ from mbrl_il.models.endings import Limits, end_reward
 from mbrl_il.models.skill import Skill
 from mbrl_il.models.trainable import DensityModel, Forecast
 from mbrl_il.models.wrapping import Wrapping
-from mbrl_il.nn.networks import MLP, Normaliser, annealing, inverse, moments, resting
+from mbrl_il.nn.networks import MLP, Normaliser, annealing, crowding, inverse, moments, resting
 from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, categorical, normal
 from mbrl_il.recipe import RECIPE
@@ -43,6 +43,7 @@ class Ensemble(DensityModel):
     target_mean: Tensor  # targets are the change of each continuous column, then the reward
     target_scale: Tensor
     target_gain: Tensor
+    target_weight: Tensor  # in the likelihood
     low: Tensor  # limits of the continuous columns, then of the reward
     high: Tensor
     spread_weight: Tensor  # of the gradient of each target's spread
@@ -80,7 +81,7 @@ class Ensemble(DensityModel):
         self.end_reward = 0.0  # what a termination adds to the network's reward
         self.limits, self.wrapping = Limits(targets - 1), Wrapping(targets - 1)
         self.skill = Skill(targets - 1)
-        for name in ("target_mean", "target_scale", "target_gain"):
+        for name in ("target_mean", "target_scale", "target_gain", "target_weight"):
             self.register_buffer(name, torch.zeros(targets))
         self.register_buffer("low", torch.full((targets,), -math.inf))
         self.register_buffer("high", torch.full((targets,), math.inf))
@@ -111,6 +112,8 @@ class Ensemble(DensityModel):
         self.target_mean.copy_(mean)
         self.target_scale.copy_(scale)
         self.target_gain.copy_(inverse(scale))
+        crowded = functional.pad(crowding(self.continuous(data.next_obs)), (0, 1), value=1)
+        self.target_weight.copy_(scale.sign() / crowded**2)
         rests = resting(targets)
         self.spread_weight.copy_(torch.where(rests, RECIPE.resting_spread_weight, 1))
         self.weighs_spread = bool(rests.any())
@@ -273,7 +276,7 @@ class EnsembleForecast(Forecast):
         precision = (-2 * log_std).exp()
         loss = torch.addcmul(log_std, squares, precision, value=0.5)
         # β-NLL (Seitzer and others, 2022), so that precise columns do not take all the gradient.
-        loss = (loss * log_std.detach().exp()) @ model.target_scale.sign()
+        loss = (loss * log_std.detach().exp()) @ model.target_weight
         if model.learns_ends:
             ended = batch.terminated.float().expand_as(loss)
             surprise = functional.binary_cross_entropy_with_logits(

@@ -105,7 +105,8 @@ class Normaliser(nn.Module):
             columns = rows[:, self.codec.continuous]
             mean, deviation = moments(columns)
             spikes = (columns - mean).abs().amax(0) * (resting(columns) & (deviation > 0))
-            deviation = deviation.maximum(spikes / RECIPE.spike) / self.codec.emphasis
+            emphasis = self.codec.emphasis / crowding(columns)
+            deviation = deviation.maximum(spikes / RECIPE.spike) / emphasis
             if pace < 1:
                 before = inverse(self.gain[: len(mean)])
                 share = torch.where(before > 0, pace, 1.0)
@@ -138,8 +139,23 @@ def moments(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def resting(rows: Tensor) -> Tensor:
     """Whether each column has one value in most rows, as a contact's force has."""
+    return _restlessness(rows) < 0.5
+
+
+def crowding(rows: Tensor) -> Tensor:
+    """What each column is scaled down by: for those that rest, how many spike in an average row.
+
+    Many spikes at once give each row a mark, by which a network would learn it by heart. A one-hot
+    code or a rare event keeps its size.
+    """
+    rests = resting(rows)
+    return (rests * _restlessness(rows)[rests].sum() / RECIPE.spikes_at_once).clamp(min=1)
+
+
+def _restlessness(rows: Tensor) -> Tensor:
+    """The share of the rows in which each column is not at its median."""
     some = rows[:: 1 + len(rows) // _RESTING_ROWS]
-    return 2 * (some == some.median(0).values).sum(0) > len(some)
+    return (some != some.median(0).values).float().mean(0)
 
 
 def inverse(scale: Tensor) -> Tensor:

@@ -274,7 +274,7 @@ def _can_fall(real: Transitions) -> bool:
     falls, lived = real[real.terminated], real.reward[~real.terminated]
     if not _can_fail(real) or len(lived.unique()) < 2:
         return False
-    costly = lived.median() > 0 or falls.reward.max() < lived.min()
+    costly = lived.max() > 0 or falls.reward.max() < lived.min()
     return bool(costly and falls.reward.max() <= lived.max())
 
 

@@ -96,6 +96,7 @@ class Format1(Restore):
                 return {
                     "spread_weight": torch.ones_like(parts["low"]) if weight is None else weight,
                     "weighs_spread": weight is not None,
+                    "target_weight": parts["target_scale"].sign(),
                     "trains_spread": parts["network"].weight0.requires_grad,
                     "learns_ends": bool(parts["end_weight"]),
                     "limits": self._limits(parts.get("limits"), columns),

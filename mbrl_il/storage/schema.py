@@ -51,7 +51,7 @@ KINDS: dict[str, tuple[str, str]] = {
     "ensemble": ("models.ensemble:Ensemble", "problem members classes heads obs_inputs "
                  "action_inputs network linear target_mean target_scale target_gain low high "
                  "end_weight end_reward limits spread_weight min_log_std max_log_std spread_offset "
-                 "trains_spread weighs_spread learns_ends grows skill wrapping"),
+                 "trains_spread weighs_spread learns_ends grows skill wrapping target_weight"),
     "limits": ("models.endings:Limits", "edges slopes found"),
     "skill": ("models.skill:Skill", "sums trust doubts"),
     "wrapping": ("models.wrapping:Wrapping", "period frequency middle found"),

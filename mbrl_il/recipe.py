@@ -48,7 +48,7 @@ class Recipe:
     # The model
     model_layers: int = 3
     lightly_decayed: float = 24  # observed numbers; with more, weight decay grows with their square
-    most_decay: float = 0.5
+    most_decay: float = 0.2
     least_log_std: float = -7  # of standardised targets
     first_margin: float = 0.5  # how far predictions may leave the data's range, as a share of it
     least_margin: float = 0.1

@@ -20,6 +20,7 @@ from experiments.stored import stored
 from mbrl_il.recipe import DISCRETE_ACTIONS, OPTIONS, RECIPE
 
 _SMALL = {"Pendulum-v1": 400, "InvertedPendulum-v5": 250, "CartPole-v1": 300, "Acrobot-v1": 1000}
+_SMALL |= {"reach": 300}
 _EPISODES = 5
 _NEVER = 10**9
 NONE = "none"
@@ -33,7 +34,7 @@ _DISCRETE: dict[str, Any] = {
 ABLATIONS: dict[str, dict[str, Any]] = {
     "CartPole-v1": _DISCRETE | {"gradient.range_penalty": False, "poor": 0.5},
     "Acrobot-v1": _DISCRETE,
-    "InvertedPendulum-v5": {"gradient.range_penalty": False},
+    "InvertedPendulum-v5": {"gradient.range_penalty": False, "limit_chance": 1e-300},
     "Pendulum-v1": {
         "advantage.weight": 0.0, "leader.rate": 0.003, "leader.extra_updates": 0,
         "gradient.base_iterations": 8, "gradient.horizon": 6, "gradient.rollouts": 16,
@@ -42,13 +43,14 @@ ABLATIONS: dict[str, dict[str, Any]] = {
         "first_margin": 0, "unclipped": 1.0, "output_gain": 1, "row_limit": _NEVER,
         "first_temperature": 1.0, "temperature_rate": 0, "trace": 0.0, "critic_rate": 0.008,
         "critic_minibatches": 1, "popart_rate": 0, "least_slack": _NEVER, "dropped": 0.0,
-        "early_steps": _NEVER,
+        "early_steps": _NEVER, "most_log_std": 3, "spread_offset": 0, "remembered": 32,
     },
     "Reacher-v5": {"gradient.entropy_decay": 0.0, "gradient.growth": 0.0, "few_rows": _NEVER},
-    "motor": {"skill_prior": _NEVER},
+    "motor": {"skill_prior": _NEVER, "skill_kept": 0, "skill_clip": _NEVER, "same_course": 1.1},
     "Hopper-v5": {
         "first_horizon": _NEVER, "steps_per_horizon": _NEVER, "most_ranged_columns": _NEVER,
         "units_per_feature": 0, "tolerated": 0, "disagreement_hazard": 0,
+        "calibration_rows": 50, "asked_every": 1, "witnesses": 2,
     },
     "HalfCheetah-v5": {
         "leader.decay": 0.0, "leader.recency": 0.0, "gradient.start_recency": 0.0,
@@ -57,8 +59,9 @@ ABLATIONS: dict[str, dict[str, Any]] = {
         "near": 0, "early_steps": _NEVER,
     },
     "Ant-v5": {"spikes_at_once": _NEVER, "lightly_decayed": _NEVER, "most_decay": _NEVER},
+    "reach": {"kept_goals": 1.0, "goal_reach": 1.0, "far_goal": 0.0, "unexplained_reward": 0.0},
     "cheetah-run": {"fresh_rounds": _NEVER, "most_entropy_decay": _NEVER},
-    "reacher-hard": {"units_per_root_row": 0},
+    "reacher-hard": {"units_per_root_row": 0, "critic_refits": 0},
     "hopper-stand": {"spike": _NEVER, "resting_spread_weight": 1.0},
     "cartpole-swingup_sparse": {"blind": 1e-9},
     "acrobot-swingup": {"pittance": 0.0},

@@ -50,10 +50,15 @@ class Recipe:
     lightly_decayed: float = 24  # observed numbers; with more, weight decay grows with their square
     most_decay: float = 0.2
     least_log_std: float = -7  # of standardised targets
+    most_log_std: float = 1.0
+    spread_offset: float = 1.0  # so that an untrained network predicts a wide spread
     first_margin: float = 0.5  # how far predictions may leave the data's range, as a share of it
     least_margin: float = 0.1
     resting_spread_weight: float = 0.01  # a spike's spread has gradients far larger than all others
     skill_prior: float = 20  # rows for which each prediction counts as having come true
+    skill_kept: float = 0.9  # of that evidence, from one round to the next
+    skill_clip: float = 3  # deviations, so that a few jumps do not decide
+    limit_chance: float = 0.02  # that terminations at random show any limit
     unclipped: float = 0.9  # the share of rows whose value gradient the loss keeps whole
     # The actor
     output_gain: float = 3  # lets an action reach its limits in few updates
@@ -71,7 +76,10 @@ class Recipe:
     critic_minibatches: int = 3  # of one pass
     popart_rate: float = 0.2
     sharp_gain: float = 2
+    critic_refits: int = 200  # updates that restore V once it gets layer normalisation
     # The uncertainty penalty
+    calibration_rows: int = 1000  # with fewer, the members disagree nearly everywhere
+    asked_every: int = 4  # steps, since asking every member costs as much as that many steps
     tolerated: float = 3  # times the disagreement that real steps reach
     disagreement_hazard: float = 0.05
     poor: float = 0.05  # a quantile of the rewards: a halted rollout's, and the base of `pittance`
@@ -79,6 +87,7 @@ class Recipe:
     # Collection
     least_slack: float = 25  # steps that a policy may run ahead of its share
     relative_slack: float = 0.05  # or this share of all the steps so far
+    remembered: int = 512  # real states that novelty is measured against
     dropped: float = 0.9  # of curious candidates; the most novel of all is mostly the most ruinous
     pittance: float = 0.05  # of the range of the rewards; a step that pays no more is unpaid
     blind: float = 0.05  # the share of the reward's variance that the state must decide, to guide
@@ -87,6 +96,13 @@ class Recipe:
     least_late: int = 300  # steps that must lie past the cut
     late_share: float = 0.2  # and their share of all
     near: float = 0.3  # of a range; a reading this near an extreme has shown it
+    witnesses: int = 5  # the latest whole episodes, which show how one usually goes
+    same_course: float = 0.9  # a correlation; a system that falls by chance does so at other times
+    # Goals
+    kept_goals: float = 0.2  # the share of the rows that keep their goal
+    goal_reach: float = 1.25  # of the way to another row's goal, at most; past 1 it is that goal
+    far_goal: float = 0.8  # a quantile of the distance to the goal
+    unexplained_reward: float = 0.05  # of the real rewards' variance, at most
 
 
 RECIPE = Recipe()

@@ -16,12 +16,9 @@ from mbrl_il.data import Dataset, Transitions
 from mbrl_il.goals import Goal
 from mbrl_il.nn.networks import annealing
 from mbrl_il.randomness import Rng, integers, uniform
+from mbrl_il.recipe import RECIPE
 
 Predicted = TypeVar("Predicted", Outcomes, Step)
-_KEPT = 0.2  # the share of the rows that keep their goal
-_REACH = 1.25  # of the way to another row's goal, at most; beyond 1 it is that goal itself
-_FAR = 0.8  # a quantile of the distance to the goal
-_UNEXPLAINED = 0.05  # of the real rewards' variance, at most
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ def relabelled(data: Dataset, goal: Goal, rng: Rng) -> tuple[Dataset, Pull | Non
     rows = data.all()
     steady = (rows.obs[:, goal.desired] == rows.next_obs[:, goal.desired]).all(-1)
     free = steady & ~rows.terminated  # an end may have a cause of its own, such as a crash
-    chosen = (free & (uniform((len(rows),), rng) > _KEPT)).nonzero()[:, 0]
+    chosen = (free & (uniform((len(rows),), rng) > RECIPE.kept_goals)).nonzero()[:, 0]
     if not len(chosen):
         return data, None
     achieved, desired = rows.next_obs[:, goal.achieved], rows.obs[:, goal.desired]
@@ -99,7 +96,10 @@ def relabelled(data: Dataset, goal: Goal, rng: Rng) -> tuple[Dataset, Pull | Non
 def _pull(goal: Goal, distance: Tensor, paid: Tensor) -> Pull | None:
     """None unless the farthest goals all pay the least, and some others pay more."""
     wins = paid > paid.min()
-    if not wins.any() or wins[distance >= distance.sort().values[int(_FAR * len(distance))]].any():
+    if not wins.any():
+        return None
+    far = distance.sort().values[int(RECIPE.far_goal * len(distance))]
+    if wins[distance >= far].any():
         return None
     radius = float(distance[wins].max() + distance[~wins].min()) / 2
     return Pull(goal.achieved, goal.desired, radius, float(paid.max() - paid.min()))
@@ -110,7 +110,7 @@ def _draw(rows: Transitions, chosen: Tensor, goal: Goal, rng: Rng) -> Tensor:
     own, codec = rows.obs[chosen][:, goal.achieved], goal.codec
     known = torch.cat([rows.obs[:, goal.desired], rows.obs[:, goal.achieved]])
     other = known[integers(len(known), (len(own),), rng)]
-    share = (_REACH * uniform((len(own), 1), rng)).clamp(max=1).repeat(1, codec.width)
+    share = (RECIPE.goal_reach * uniform((len(own), 1), rng)).clamp(max=1).repeat(1, codec.width)
     swapped = uniform((len(own), len(codec.categorical)), rng) < share[:, codec.categorical]
     share[:, codec.categorical] = swapped.float()
     between = own.lerp(other, share).numpy(force=True)
@@ -123,10 +123,8 @@ def _gain(rows: Transitions, paid: Tensor) -> float:
     columns = (columns.double() - columns.double().mean(0)).cpu()
     terms, excess = columns[:, :-1], columns[:, -1] - columns[:, 0]
     weights = torch.linalg.pinv(terms, rtol=1e-9) @ excess  # 0 for a term that has never varied
-    if (
-        not (excess - terms @ weights).square().sum()
-        <= _UNEXPLAINED * columns[:, -1].square().sum()
-    ):
+    unexplained = (excess - terms @ weights).square().sum()
+    if not unexplained <= RECIPE.unexplained_reward * columns[:, -1].square().sum():
         raise ValueError("it does not give the rewards that step() returned")
     return 1 + float(weights[0])
 

@@ -175,7 +175,8 @@ def test_an_end_is_a_fall_once_any_way_of_going_on_has_paid(best, warms_up):
 
 
 @pytest.mark.parametrize(
-    ("columns", "given", "decay"), [(3, None, 0.05), (36, None, 0.1125), (900, None, 0.2), (48, 0, 0)]
+    ("columns", "given", "decay"),
+    [(3, None, 0.05), (36, None, 0.1125), (900, None, 0.2), (48, 0, 0)],
 )
 def test_the_weight_decay_grows_with_a_wide_observation(columns, given, decay):
     problem = mbrl_il.Problem(spaces.Box(0, 1, (columns,)), spaces.Box(0, 1))

@@ -12,9 +12,6 @@ from torch import Tensor
 from mbrl_il.data import Dataset, Transitions
 from mbrl_il.recipe import RECIPE
 
-_WITNESSES = 5  # the latest whole episodes, which show how one usually goes
-_SAME_COURSE = 0.9  # a correlation; a system that falls over by chance does so at other times
-
 
 def cut_length(data: Dataset) -> int | None:
     """The length at which episodes may be cut now, or None if they must be played whole."""
@@ -51,14 +48,14 @@ def _last_usual(rows: Transitions) -> int:
     and the range of each column that runs the same course in them, as a shaft or a batch does.
     """
     whole = rows.terminated | (rows.step == rows.step.max())
-    ends = (whole & (rows.step >= RECIPE.shortest_cut)).nonzero()[-_WITNESSES:, 0]
+    ends = (whole & (rows.step >= RECIPE.shortest_cut)).nonzero()[-RECIPE.witnesses :, 0]
     if len(ends) < 2:  # what one alone did may have been an accident
         return 0
     last = rows.step[ends[-2:]]
     places = (ends[-2:] - last)[:, None] + torch.arange(int(last.min()), device=ends.device)
     courses = rows.next_obs[places.clamp(min=0)]
     first, second = courses - courses.mean(1, keepdim=True)
-    timed = rows.next_obs[:, torch.cosine_similarity(first, second, dim=0) > _SAME_COURSE]
+    timed = rows.next_obs[:, torch.cosine_similarity(first, second, dim=0) > RECIPE.same_course]
     shown = _last_first(rows, _near_extremes(timed)) if timed.numel() else 0
     return max(shown, int((rows.step * rows.terminated)[ends].median()))
 

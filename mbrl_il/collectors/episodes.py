@@ -19,8 +19,6 @@ from mbrl_il.randomness import Rng, draw_seed, normal, uniform
 from mbrl_il.recipe import RECIPE
 from mbrl_il.spaces import Codec
 
-_REMEMBERED = 512  # real states that novelty is measured against
-
 
 def slack(taken: int) -> float:
     """How many steps a policy may run ahead of its share."""
@@ -126,7 +124,7 @@ class Curious(Explorer):
         guidance = _guidance(model, data, rng)
         if (chance := _curiosity(data, guidance)) < 1 and uniform((), rng) > chance:
             return Noisy(self.problem).policy(plan, model, data, rng)
-        seen = data.pool(_REMEMBERED, rng).next_obs
+        seen = data.pool(RECIPE.remembered, rng).next_obs
         forceful = not (self.problem.actions.finite or data.all().terminated.any())
         return CuriousPolicy(self, plan, model, seen, RECIPE.dropped * guidance, forceful)
 
@@ -140,7 +138,7 @@ def _guidance(model: Model, data: Dataset, rng: Rng) -> float:
     poor = rewards.kthvalue(math.ceil(RECIPE.poor * len(data))).values  # not one rare penalty
     pittance = poor.lerp(rewards.max(), RECIPE.pittance)
     unpaid = float((data.latest().reward <= pittance).float().mean())
-    rows = data.sample(_REMEMBERED, rng)
+    rows = data.sample(RECIPE.remembered, rng)
     here = model.sample(rows.obs, rows.action, rng.clone_state()).reward
     elsewhere = model.sample(rows.obs.roll(1, 0), rows.action, rng).reward
     by_state = float((here - elsewhere).var() / (2 * here.var()).clamp(min=1e-30))

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_CHANCE = 0.02  # that terminations at random show any limit
+from mbrl_il.recipe import RECIPE
+
 _SURVIVORS = 2000  # rows that the reward of an ending is measured against
 _RIDGE = 1e-3
 
@@ -38,7 +39,7 @@ class Limits(nn.Module):
         span, survived = (high - low).repeat(2), torch.cat([low, high])
         # A column that jumps at the end is its effect, and a Gaussian step would not follow it.
         beyond = (overshoot > 0) & (overshoot.relu().sum(0) < span * (overshoot > 0).sum(0))
-        needed = math.log(_CHANCE / len(span)) / math.log(ended.sum() / len(ended))
+        needed = math.log(RECIPE.limit_chance / len(span)) / math.log(ended.sum() / len(ended))
         unexplained = beyond
         while (counts := unexplained.sum(0)).max() >= needed:
             side = int(counts.argmax())

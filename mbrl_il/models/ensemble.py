@@ -25,9 +25,6 @@ from mbrl_il.randomness import Rng, categorical, normal
 from mbrl_il.recipe import RECIPE
 from mbrl_il.rules import apply_rules
 
-_MAX_LOG_STD = 1.0  # of standardised targets
-_SPREAD_OFFSET = 1.0  # so that an untrained network predicts a wide spread
-
 
 class Ensemble(DensityModel):
     """Each member predicts a Gaussian over the change of the continuous columns and the reward,
@@ -73,8 +70,8 @@ class Ensemble(DensityModel):
         self.heads = [targets, targets, 1, sum(self.classes)]  # mean, log std, end, classes
         self.network = MLP([width, *hidden, sum(self.heads)], members=members, output_gain=0.1)
         self.linear = MLP([width, targets], members=members, output_gain=0.0) if linear else None
-        self.min_log_std, self.max_log_std = RECIPE.least_log_std, _MAX_LOG_STD
-        self.spread_offset = _SPREAD_OFFSET
+        self.min_log_std, self.max_log_std = RECIPE.least_log_std, RECIPE.most_log_std
+        self.spread_offset = RECIPE.spread_offset
         self.trains_spread = True  # whether the gradient of a draw passes through its spread
         self.weighs_spread = False  # whether any `spread_weight` is below 1
         self.learns_ends = False  # whether there are terminations that no limit explains

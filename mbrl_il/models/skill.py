@@ -10,9 +10,6 @@ from torch.nn import functional
 
 from mbrl_il.recipe import RECIPE
 
-_KEPT = 0.9  # of the evidence, from one round to the next
-_CLIP = 3.0  # deviations, so that a few jumps do not decide
-
 
 class Skill(nn.Module):
     """For each column, the slope of the real change on the predicted one. Noise has 0."""
@@ -28,8 +25,10 @@ class Skill(nn.Module):
 
     def record(self, predicted: Tensor, real: Tensor, weight: Tensor) -> None:
         """Add one round's standardised changes, each [B, columns]."""
-        predicted, real = (each.nan_to_num().clamp(-_CLIP, _CLIP) for each in (predicted, real))
-        self.sums.mul_(_KEPT).add_(weight @ (predicted * torch.stack([real, predicted])))
+        clip = RECIPE.skill_clip
+        predicted, real = (each.nan_to_num().clamp(-clip, clip) for each in (predicted, real))
+        evidence = weight @ (predicted * torch.stack([real, predicted]))
+        self.sums.mul_(RECIPE.skill_kept).add_(evidence)
         slope = torch.div(*(self.sums + RECIPE.skill_prior))
         # Below a slope of ½, the prediction is worse than none at all.
         self.trust.copy_(functional.pad((4 * slope - 1).clamp(0, 1), (0, 1), value=1))

@@ -14,7 +14,7 @@ from mbrl_il.randomness import Rng, categorical, integers, normal
 from mbrl_il.recipe import RECIPE
 from mbrl_il.spaces import Codec
 
-_REFITS, _REFIT_ROWS = 200, 128
+_REFIT_ROWS = 128
 
 
 class Actor(Policy, nn.Module):
@@ -229,10 +229,10 @@ class Critic:
         value.network.widen(width)
         value.network.normed = normed
         self.optimiser.start(value.parameters())
-        for left in range(_REFITS if normed else 0, 0, -1):
+        for left in range(RECIPE.critic_refits if normed else 0, 0, -1):
             rows = integers(len(obs), (_REFIT_ROWS,), rng)
             loss = functional.mse_loss(value.standardised(obs[rows]), wanted[rows])
-            self.optimiser.minimise(loss, RECIPE.critic_rate / 4 * left / _REFITS)
+            self.optimiser.minimise(loss, RECIPE.critic_rate / 4 * left / RECIPE.critic_refits)
 
     def metrics(self, *others: Adam) -> Metrics:
         """The last rollouts' mean return, the last squared error in units of V's scale, and the

@@ -31,10 +31,6 @@ from mbrl_il.problem import Problem
 from mbrl_il.randomness import Rng, integers
 from mbrl_il.recipe import RECIPE
 
-# With fewer real steps the members disagree nearly everywhere, and a penalty only slows learning.
-_CALIBRATION_ROWS = 1000
-_ASKED_EVERY = 4  # steps, since asking every member costs as much as that many steps
-
 
 class GradientPlanner(Planner):
     """Alternates between improving an actor in the model and fitting its value.
@@ -404,12 +400,12 @@ class UncertaintyPenalty:
         few = int((high > low).sum()) <= RECIPE.most_ranged_columns
         self.ranges = ranges and can_end and few
         self.poor = float(real.reward.quantile(RECIPE.poor)) / (1 - gamma)
-        some = real[:: max(len(real) // _CALIBRATION_ROWS, 1)]
+        some = real[:: max(len(real) // RECIPE.calibration_rows, 1)]
         if can_end:  # poor rewards lead to an end, so they cannot go on for ever
             low_value = float(value(some.obs).detach().quantile(RECIPE.poor))
             self.poor = min(max(self.poor, low_value), 0)
         self.usual = 0.0  # the disagreement that real steps reach
-        if len(real) >= _CALIBRATION_ROWS:
+        if len(real) >= RECIPE.calibration_rows:
             self.usual = float(model.disagreement(some.obs, some.action).quantile(0.95))
 
     def apply(self, rollout: Rollout, policy: Policy) -> Rollout:
@@ -418,9 +414,9 @@ class UncertaintyPenalty:
         hazard = torch.zeros_like(rollout.reward)
         if self.usual > 0:
             with torch.no_grad():
-                states = reached[::_ASKED_EVERY].flatten(0, 1)
+                states = reached[:: RECIPE.asked_every].flatten(0, 1)
                 ratio = self.model.disagreement(states, policy.act(states)) / self.usual
-            ratio = ratio.view(-1, hazard.shape[1]).repeat_interleave(_ASKED_EVERY, 0)
+            ratio = ratio.view(-1, hazard.shape[1]).repeat_interleave(RECIPE.asked_every, 0)
             hazard = RECIPE.disagreement_hazard * (ratio[: len(hazard)] - RECIPE.tolerated).relu()
         if self.ranges:
             beyond = (((reached - self.middle) * self.gain).abs() - 1).relu().sum(-1)
